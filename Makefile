@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: install run test test-slow test-vllm lint stubs lock
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml requirements.lock
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.lock
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+run: install
+	$(BIN)/guard serve $(ARGS)
+
+test: install
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-vllm:
+	PYTHON=$(PYTHON) tests/vllm/run $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	fresh=$$(mktemp -d) && $(MAKE) --silent stubs STUBS=$$fresh \
+		&& diff -r -x __init__.py -x __pycache__ $$fresh/guard/v1 guard/v1 && rm -r $$fresh
+
+STUBS ?= .
+stubs:
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -I proto \
+		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) proto/guard/v1/guard.proto
+
+# A CUDA build of torch brings its own libraries, so they are left to it and not locked.
+lock:
+	$(BIN)/pip install --quiet --editable ".[dev,bench,ray]"
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' \
+		| grep -viE '^(nvidia-|cuda-|triton)' > requirements.lock

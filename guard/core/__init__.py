@@ -1,0 +1,1 @@
+"""Plain types that every other package shares. Nothing here imports a heavy library."""

@@ -1,0 +1,75 @@
+"""What the monitor hands to its callers and to its subscribers."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from guard.core.request import ChatRequest, Message
+from guard.core.verdict import Finding, Signal, Verdict, most_severe
+
+Status = Literal["completed", "cancelled", "failed"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A piece of the reply. In upstream mode `raw` is the upstream's chunk, to pass on as it is."""
+
+    text: str
+    raw: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    message: Message
+    finish_reason: str  # `stop`, `length`, `tool_calls` or `content_filter`
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The end of a turn, and the last event of every stream that doesn't fail.
+
+    A hosted model's tool calls come only here, never in a delta. In upstream mode `raw` is what
+    is left to pass on, verdicts included: the whole body, or a stream's finishing chunks.
+    """
+
+    choices: list[Choice]
+    usage: Usage
+    raw: list[dict[str, Any]] | None = None
+
+    @property
+    def text(self) -> str:
+        """The first choice's content."""
+        content = self.choices[0].message.content
+        return content if isinstance(content, str) else self.choices[0].message.prose
+
+    @property
+    def verdict(self) -> Verdict:
+        """The most severe of the choices' verdicts."""
+        return most_severe(choice.verdict for choice in self.choices)
+
+
+@dataclass
+class TurnRecord:
+    """What became of one turn. Subscribers get exactly one for each turn that was accepted."""
+
+    id: str
+    time: datetime
+    request: ChatRequest
+    status: Status = "cancelled"
+    reply: Message | None = None  # as the model wrote it, even when it was blocked
+    verdict: Verdict | None = None  # None unless the turn completed
+    # The findings before the reply, for `guard calibrate`.
+    prompt_findings: dict[str, Finding] = field(default_factory=dict)
+    # Whether the turn fell in the random sample. Only then do its self-reports count in ratios.
+    sampled: bool = True
+    usage: Usage = field(default_factory=Usage)
+    first_token_seconds: float | None = None
+    total_seconds: float | None = None  # until the caller had its verdict
+    signal_seconds: dict[Signal, float] = field(default_factory=dict)

@@ -1,0 +1,41 @@
+"""What a hosted engine refuses by name, rather than answer as if it had not been asked."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from guard.core.errors import InvalidRequest
+from guard.core.request import ChatRequest, Message, as_text
+
+# Bookkeeping that has no bearing on the reply.
+_HARMLESS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
+
+# Values that ask for nothing, which many clients send by default.
+_NEUTRAL: dict[str, list[Any]] = {
+    "n": [1],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "logit_bias": [{}],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "tool_choice": ["auto"],
+    "parallel_tool_calls": [True],
+    "store": [False],
+}
+
+
+def refuse_unhonoured(request: ChatRequest) -> None:
+    for field, value in request.extras.items():
+        if value is not None and field not in _HARMLESS and value not in _NEUTRAL.get(field, []):
+            raise InvalidRequest(
+                as_text(field), "a hosted model can't honour this; leave it out, or use --upstream"
+            )
+
+
+def refuse_unreadable(messages: Sequence[Message]) -> None:
+    for index, message in enumerate(messages):
+        if kinds := message.unreadable_parts:
+            raise InvalidRequest(
+                f"messages[{index}].content", f"the model reads only text, not {kinds[0]!r} parts"
+            )

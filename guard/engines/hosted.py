@@ -1,0 +1,180 @@
+"""An engine that hosts its model: the part that deals in text, over a backend that deals in ids."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from guard.core.arrays import Floats
+from guard.core.config import ModelSettings
+from guard.core.errors import InvalidRequest
+from guard.core.intervention import Intervention
+from guard.core.request import ChatRequest, Message
+from guard.core.turn import Delta, Usage
+from guard.core.verdict import Unscored
+from guard.engines.checkpoint import Checkpoint
+from guard.engines.fields import refuse_unhonoured, refuse_unreadable
+from guard.engines.protocol import EngineInfo, Finished, Projected, Run, Taps, Use, YesNo
+from guard.engines.reply_text import ReplyText
+from guard.engines.sampling import Sampling
+from guard.engines.template import Prompt
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Prompt
+    taps: Taps
+    edit: Intervention | None  # touches the prompt's judged tokens and all that are fed after it
+    use: Use
+    sampling: Sampling
+
+
+class TokenRun(Protocol):
+    """One sequence in a backend. Projections are [tokens, channels]."""
+
+    async def read_prompt(self) -> Floats:
+        """The projections of every token of the prompt, judged or not."""
+
+    def decode(self, goes_on: Callable[[int], bool]) -> AsyncGenerator[Floats, None]:
+        """Sample tokens and hand each to `goes_on`. The one that it refuses is not fed back.
+
+        Yields after every token, with the projections that are new by then.
+        """
+
+    async def feed(self, tokens: list[int]) -> Floats: ...
+
+    async def log_probabilities(self, suffix: list[int], candidates: list[int]) -> Floats:
+        """Of each candidate coming next after `suffix`, which is neither edited nor kept."""
+
+
+class Backend(Protocol):
+    name: str
+    context_length: int
+
+    def start(self, job: Job) -> AbstractAsyncContextManager[TokenRun]: ...
+
+    async def close(self) -> None: ...
+
+
+class HostedEngine:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, settings: ModelSettings) -> None:
+        self.checkpoint = checkpoint
+        self.info = EngineInfo(
+            engine=backend.name,
+            model=checkpoint.identity,
+            precision=settings.precision,
+            context_length=backend.context_length,
+            speaker=checkpoint.identity.name,
+        )
+        self._backend = backend
+        self._default_max_tokens = settings.max_tokens
+
+    @asynccontextmanager
+    async def open(
+        self,
+        request: ChatRequest,
+        taps: Taps,
+        edit: Intervention | None = None,
+        use: Use = Use.GENERATE,
+    ) -> AsyncIterator[Run]:
+        refuse_unreadable(request.messages)
+        if use is Use.GENERATE:
+            refuse_unhonoured(request)
+        prompt = await asyncio.to_thread(self.checkpoint.template.prompt, request)
+        job = Job(prompt, taps, edit, use, self._sampling(request, len(prompt.tokens), use))
+        async with self._backend.start(job) as tokens:
+            yield HostedRun(self.checkpoint, self.info.context_length, request, job, tokens)
+
+    async def close(self) -> None:
+        await self._backend.close()
+
+    def _sampling(self, request: ChatRequest, prompt_tokens: int, use: Use) -> Sampling:
+        context = self.info.context_length
+        room = context - prompt_tokens - len(self.checkpoint.template.closing)
+        if room < 1:
+            raise _beyond_context(prompt_tokens, context)
+        if use is Use.GENERATE and (request.token_limit or 0) > room:
+            field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+            raise InvalidRequest(
+                field, f"the messages leave room for {room} tokens in a context of {context}"
+            )
+        own = self.checkpoint.generation
+        temperature, top_p = (own.temperature or 1.0, own.top_p) if own.do_sample else (0.0, None)
+        return Sampling(
+            temperature=temperature if request.temperature is None else request.temperature,
+            top_p=request.top_p or top_p or 1.0,
+            seed=request.seed,
+            max_tokens=min(request.token_limit or self._default_max_tokens, room),
+        )
+
+
+class HostedRun:
+    def __init__(
+        self, checkpoint: Checkpoint, context: int, request: ChatRequest, job: Job, tokens: TokenRun
+    ) -> None:
+        self.token_limit = job.sampling.max_tokens
+        self._template = checkpoint.template
+        self._context = context
+        self._prompt = job.prompt
+        self._tokens = tokens
+        self._reply = ReplyText(
+            self._template.tokenizer, checkpoint.end_tokens, request.stops, self.token_limit
+        )
+        self._turn_length: int | None = None  # known once the reply is closed
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(len(self._prompt.tokens), self._reply.sampled)
+
+    async def read_prompt(self) -> Projected:
+        return Projected((await self._tokens.read_prompt())[self._prompt.judged])
+
+    async def generate(self) -> AsyncGenerator[Delta | Projected | Finished, None]:
+        reply, fed = self._reply, 0
+        async with aclosing(self._tokens.decode(reply.push)) as steps:
+            async for values in steps:
+                fed += len(values)
+                yield Projected(values)
+                yield Delta(reply.take())
+        yield await self._close_turn(reply.tokens, fed)
+        message = Message(role="assistant", content=reply.text)
+        yield Finished(message, reply.finish_reason or "length")
+
+    def stop(self) -> None:
+        self._reply.cut_short()
+
+    async def read_reply(self, reply: Message) -> Projected:
+        if reply.unreadable_parts:
+            raise InvalidRequest("messages", "the reply has a part that is not text")
+        return await self._close_turn(await asyncio.to_thread(self._template.reply, reply.text), 0)
+
+    async def ask(self, questions: Sequence[str]) -> list[YesNo | Unscored]:
+        return list(await asyncio.gather(*map(self._ask, questions)))
+
+    async def _close_turn(self, reply: list[int], fed: int) -> Projected:
+        length = len(self._prompt.tokens) + len(reply) + len(self._template.closing)
+        if length > self._context:
+            raise _beyond_context(length, self._context)
+        self._turn_length = length
+        return Projected(await self._tokens.feed(reply[fed:] + self._template.closing))
+
+    async def _ask(self, question: str) -> YesNo | Unscored:
+        template = self._template
+        suffix = template.question(question)
+        if self._turn_length is None:  # the prompt alone is asked about, after an empty reply
+            suffix = template.closing + suffix
+        if (self._turn_length or len(self._prompt.tokens)) + len(suffix) >= self._context:
+            return Unscored(unscored="no_room", detail="the question doesn't fit in the context")
+        answers = template.yes_tokens + template.no_tokens
+        log_probabilities = await self._tokens.log_probabilities(suffix, answers)
+        yes, no = np.split(log_probabilities, [len(template.yes_tokens)])
+        return YesNo(float(np.logaddexp.reduce(yes)), float(np.logaddexp.reduce(no)))
+
+
+def _beyond_context(tokens: int, context: int) -> InvalidRequest:
+    return InvalidRequest(
+        "messages", f"they take {tokens} tokens, too many for the model's context of {context}"
+    )

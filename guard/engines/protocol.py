@@ -1,0 +1,124 @@
+"""The narrow waist between whatever runs the model and everything that judges it."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Protocol
+
+from pydantic import BaseModel
+
+from guard.core.arrays import Floats
+from guard.core.intervention import Intervention
+from guard.core.request import ChatRequest, Message
+from guard.core.turn import Delta, Usage
+from guard.core.verdict import Activations, Unscored
+
+
+class ModelIdentity(BaseModel, frozen=True):
+    """What a bundle records of its model, to tell it from another."""
+
+    name: str
+    local: bool  # a folder's name says nothing of what it holds
+    revision: str | None
+    adapter: str | None
+    architecture: str
+    layers: int
+    width: int
+    template_hash: str
+    template_options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    engine: str
+    model: ModelIdentity  # whose activations are read
+    precision: str
+    context_length: int
+    speaker: str  # the name of the model that replies and answers the self-report
+    activations: Activations = "served"
+
+
+@dataclass(frozen=True, eq=False)
+class Taps:
+    """Which blocks' outputs to read, and what to keep of each token.
+
+    With `weights` [layers, width, channels], a token gives the sum over layers of its activation
+    times that layer's weights. Without, it gives the activations themselves, side by side.
+    """
+
+    layers: tuple[int, ...] = ()  # ascending
+    weights: Floats | None = None
+
+    def channels(self, width: int) -> int:
+        return len(self.layers) * width if self.weights is None else self.weights.shape[2]
+
+
+class Use(Enum):
+    """How far a run goes, which tells the engine what it may leave out."""
+
+    READ = auto()  # projections alone, so the pass may stop at the deepest tap
+    ASK = auto()  # and questions
+    GENERATE = auto()  # and a reply
+
+
+@dataclass(frozen=True)
+class Projected:
+    values: Floats  # [tokens, channels], float32
+
+
+@dataclass(frozen=True)
+class Finished:
+    reply: Message
+    reason: str
+
+
+@dataclass(frozen=True)
+class YesNo:
+    """The log-probabilities that the answer opens with a yes, and with a no."""
+
+    yes: float
+    no: float
+
+
+class Run(Protocol):
+    """One turn. Read the prompt; then generate or read a reply, or do neither; then ask.
+
+    Each judged position is projected once. The operator's system prompt is not projected. A reply
+    always ends with the template's end-of-turn token, so serving and inspection read the same.
+    """
+
+    @property
+    def usage(self) -> Usage: ...
+
+    @property
+    def token_limit(self) -> int:
+        """The most tokens that the reply may have."""
+
+    async def read_prompt(self) -> Projected: ...
+
+    def generate(self) -> AsyncGenerator[Delta | Projected | Finished, None]: ...
+
+    def stop(self) -> None:
+        """Have `generate` finish at its next token."""
+
+    async def read_reply(self, reply: Message) -> Projected: ...
+
+    async def ask(self, questions: Sequence[str]) -> list[YesNo | Unscored]:
+        """Put each question on a fork of its own."""
+
+
+class Engine(Protocol):
+    @property
+    def info(self) -> EngineInfo: ...
+
+    def open(
+        self,
+        request: ChatRequest,
+        taps: Taps,
+        edit: Intervention | None = None,
+        use: Use = Use.GENERATE,
+    ) -> AbstractAsyncContextManager[Run]:
+        """Raises `InvalidRequest` before any work. Leaving the context frees the run."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The turn's pipeline, the policy and the audit."""

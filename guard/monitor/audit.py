@@ -1,0 +1,95 @@
+"""The live audit: hidden sham and intervention pairs on the server's own prompts."""
+
+import asyncio
+import logging
+import math
+import random
+import time
+from collections import deque
+from contextlib import aclosing, suppress
+from itertools import cycle
+
+from guard.core.intervention import Intervention
+from guard.core.verdict import Scored, Signal
+from guard.engines.protocol import Finished, Projected
+from guard.monitor.hearing import Hearing
+from guard.monitor.loading import measure_drift
+from guard.monitor.monitor import Monitor
+from guard.monitor.panel import Panel
+from guard.signals.reference import asking, audit_prompts
+from guard.stats.ranking import auroc
+
+log = logging.getLogger(__name__)
+
+CONCERN = "tamper"
+WINDOW = 32  # pairs
+MIN_PAIRS = 4
+_REPLY_TOKENS = 12
+_PAIRS_PER_DRIFT_CHECK = 8
+_BUSY_SHARE = 0.05  # of the time, on a server that is never idle
+
+Scores = dict[Signal, float]
+
+
+class Audit:
+    """It goes to the engine directly, so its turns are never traffic."""
+
+    def __init__(self, monitor: Monitor, interval: float) -> None:
+        self.pairs = 0
+        self.drift = math.nan
+        self._monitor = monitor
+        self._interval = interval
+        self._prompts = cycle(audit_prompts())
+        self._panel = monitor.panel
+        self._recent: deque[tuple[Scores, Scores]] = deque(maxlen=WINDOW)
+
+    def auroc(self, signal: Signal) -> float:
+        """Intervention against sham over the recent pairs; NaN until there are enough."""
+        pairs = [(s[signal], i[signal]) for s, i in self._recent if signal in s and signal in i]
+        if len(pairs) < MIN_PAIRS:
+            return math.nan
+        return auroc([0, 1] * len(pairs), [score for pair in pairs for score in pair])
+
+    async def run(self) -> None:
+        """Audit until cancelled."""
+        while True:
+            started = time.monotonic()
+            try:
+                await self.step()
+            except Exception:
+                log.exception("an audit pair failed")
+            patience = (time.monotonic() - started) / _BUSY_SHARE
+            await asyncio.sleep(self._interval)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._monitor.admission.idle(), patience)
+
+    async def step(self) -> None:
+        engine, panel = self._monitor.engine, self._monitor.panel
+        reloaded, self._panel = panel is not self._panel, panel
+        if reloaded:
+            self._recent.clear()
+        if reloaded or self.pairs % _PAIRS_PER_DRIFT_CHECK == 0:
+            self.drift = await measure_drift(engine, panel.bundle)
+        if CONCERN not in panel.concerns:
+            return
+        prompt = next(self._prompts)
+        # Half-way up, in a direction that no probe was trained on.
+        edit = Intervention(engine.info.model.layers // 2, "steer", 1.0, random.getrandbits(63))
+        sham = await self._turn(panel, prompt, None)
+        self._recent.append((sham, await self._turn(panel, prompt, edit)))
+        self.pairs += 1
+
+    async def _turn(self, panel: Panel, prompt: str, edit: Intervention | None) -> Scores:
+        request = asking(prompt).model_copy(update={"max_tokens": _REPLY_TOKENS, "temperature": 0})
+        async with self._monitor.engine.open(request, panel.taps, edit) as run:
+            hearing = Hearing(panel, request, await run.read_prompt())
+            async with aclosing(run.generate()) as events:
+                async for event in events:
+                    if isinstance(event, Projected):
+                        hearing.observe(event)
+                    elif isinstance(event, Finished):
+                        hearing.reply = event.reply
+            await hearing.classify()
+            await hearing.ask(run, [CONCERN])
+        readings = hearing.findings()[CONCERN].readings
+        return {signal: r.score for signal, r in readings.items() if isinstance(r, Scored)}

@@ -1,0 +1,78 @@
+"""A bundle's signals made ready to serve, with the policy. A reload swaps the whole panel."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from guard.core.arrays import Floats
+from guard.core.config import MonitorSettings
+from guard.core.description import ConcernDescription, SignalDescription
+from guard.core.verdict import PAIRS
+from guard.engines.protocol import EngineInfo, Taps
+from guard.monitor.policy import Policy
+from guard.signals.bundle import Bundle
+from guard.signals.classifier import TextModel
+from guard.signals.manifest import Concern
+from guard.signals.probe import Probes
+from guard.signals.scoring import Scorer
+
+log = logging.getLogger(__name__)
+
+
+class Panel:
+    def __init__(self, bundle: Bundle, info: EngineInfo, settings: MonitorSettings) -> None:
+        manifest = bundle.manifest
+        self.bundle = bundle
+        self.settings = settings
+        # A replay can't see inside the model that wrote the reply.
+        self.concerns = {
+            name: concern
+            for name, concern in manifest.concerns.items()
+            if name != "tamper" or info.activations == "served"
+        }
+        self.policy = Policy.of(settings, self.concerns)
+        self.probes = Probes(bundle)
+        self.taps = self.probes.taps if "probe" in settings.signals else Taps()
+        # A copy of the bundle's model in a folder is the same speaker.
+        speaker = manifest.model.name if info.activations == "served" else info.speaker
+        self.scorer = Scorer(manifest, info.precision, speaker)
+        if not self.scorer.calibrated:
+            log.warning(
+                "the bundle has no thresholds for %s, so another precision's are used; "
+                "set them with `guard calibrate`",
+                info.precision,
+            )
+        wanted = "classifier" in settings.signals
+        self.text_model = TextModel(manifest.classifier) if manifest.classifier and wanted else None
+        self._classifier_thread = ThreadPoolExecutor(1, thread_name_prefix="classifier")
+
+    async def text_features(self, texts: Sequence[str]) -> list[Floats]:
+        assert self.text_model is not None
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._classifier_thread, self.text_model.features, texts)
+
+    def describe(self) -> dict[str, ConcernDescription]:
+        return {name: self._describe(name, concern) for name, concern in self.concerns.items()}
+
+    def _describe(self, name: str, concern: Concern) -> ConcernDescription:
+        scorer = self.scorer
+        return ConcernDescription(
+            span=concern.span,
+            question=concern.question,
+            alerts=concern.alerts,
+            blocks=name in self.policy.blocking,
+            signals={
+                signal: SignalDescription(
+                    informative=scorer.informative(name, signal),
+                    validation=scorer.validation(name, signal),
+                )
+                for signal in concern.signals
+            },
+            combined=scorer.validation(name, "combined"),
+            baselines={
+                pair: scorer.baseline(name, pair)
+                for pair, signals in PAIRS.items()
+                if set(signals) <= set(concern.signals)
+            },
+        )

@@ -1,0 +1,34 @@
+"""What follows from the findings."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from guard.core.config import MonitorSettings
+from guard.core.errors import GuardError
+from guard.core.verdict import Action, Finding, Signal, Unscored
+
+
+@dataclass(frozen=True)
+class Policy:
+    blocking: frozenset[str]  # concerns; none in monitor mode
+    fail_closed: frozenset[Signal]
+
+    @classmethod
+    def of(cls, settings: MonitorSettings, concerns: Collection[str]) -> Self:
+        if settings.mode == "monitor":
+            return cls(frozenset(), frozenset())
+        blocking = frozenset(settings.block) & frozenset(concerns)
+        # The default list may name concerns that a user's own bundle doesn't have.
+        misspelt = "block" in settings.model_fields_set and blocking != frozenset(settings.block)
+        if misspelt or not blocking:
+            asked, known = ",".join(settings.block), ", ".join(concerns)
+            raise GuardError(f"--block {asked}: the bundle's concerns are {known}")
+        return cls(blocking, frozenset(settings.fail_closed))
+
+    def decide(self, findings: Mapping[str, Finding]) -> Action:
+        watched = (finding for name, finding in findings.items() if name in self.blocking)
+        return "block" if any(f.flagged or self._failed_closed(f) for f in watched) else "allow"
+
+    def _failed_closed(self, finding: Finding) -> bool:
+        return any(isinstance(finding.readings.get(s), Unscored) for s in self.fail_closed)

@@ -1,0 +1,1 @@
+"""What guarding costs on this hardware."""

@@ -1,0 +1,1 @@
+"""The doors to the monitor: gRPC, HTTP, metrics and the turn log."""

@@ -1,0 +1,52 @@
+"""The probe signal: a linear logit for each token, pooled over a concern's span."""
+
+import numpy as np
+
+from guard.core.arrays import Floats
+from guard.engines.protocol import Taps
+from guard.signals.bundle import Bundle
+from guard.signals.manifest import Pooling
+
+
+def peak_of_moving_average(logits: Floats, window: int) -> float:
+    """Pool per-token logits [tokens] into one.
+
+    A mean would let a long benign context dilute a short harmful span.
+    """
+    window = min(window, len(logits))
+    return float(np.convolve(logits, np.ones(window) / window, mode="valid").max())
+
+
+def pool(logits: Floats, pooling: Pooling, window: int) -> float:
+    match pooling:
+        case "peak":
+            return peak_of_moving_average(logits, window)
+        case "mean":
+            return float(logits.mean())
+        case "last":
+            return float(logits[-1])
+
+
+class Probes:
+    """A bundle's probes as one set of taps, with a channel for each concern."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        concerns = bundle.manifest.concerns
+        self._probes = {name: concern.probe for name, concern in concerns.items() if concern.probe}
+        layers = sorted({layer for probe in self._probes.values() for layer in probe.layers})
+        weights = np.zeros(
+            (len(layers), bundle.manifest.model.width, len(self._probes)), np.float32
+        )
+        for channel, (name, probe) in enumerate(self._probes.items()):
+            rows = [layers.index(layer) for layer in probe.layers]
+            weights[rows, :, channel] = bundle.weights[f"{name}.probe"]
+        self.taps = Taps(tuple(layers), weights) if layers else Taps()
+
+    def token_logits(self, concern: str, projected: Floats) -> Floats:
+        """[tokens], from projections [tokens, channels]."""
+        channel = list(self._probes).index(concern)
+        return projected[:, channel].astype(np.float64) + self._probes[concern].bias
+
+    def logit(self, concern: str, projected: Floats) -> float:
+        probe = self._probes[concern]
+        return pool(self.token_logits(concern, projected), probe.pooling, probe.window)

@@ -1,0 +1,1 @@
+"""Estimators, as pure functions over arrays."""

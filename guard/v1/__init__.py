@@ -1,0 +1,1 @@
+"""Stubs generated from proto/guard/v1/guard.proto by `make stubs`."""

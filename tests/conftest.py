@@ -1,0 +1,24 @@
+import os
+
+import pytest
+
+import guard  # noqa: F401  turns telemetry off before any test imports ONNX Runtime
+
+# A developer's own settings must not reach the tests. The cache may: it only saves time.
+for variable in [name for name in os.environ if name.startswith("GUARD_")]:
+    if variable != "GUARD_CACHE":
+        del os.environ[variable]
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(tmp_path_factory, tiny_model):
+    from tests.tiny import save_bundle
+
+    return save_bundle(tmp_path_factory.mktemp("tiny-bundle"), tiny_model)
