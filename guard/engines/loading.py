@@ -16,6 +16,10 @@ async def load_engine(
     settings: ModelSettings, checkpoint: Checkpoint | None = None
 ) -> HostedEngine:
     checkpoint = checkpoint or await asyncio.to_thread(Checkpoint.open, settings)
+    if settings.engine == "vllm":
+        from guard.engines.vllm import load_vllm
+
+        return HostedEngine(checkpoint, await load_vllm(checkpoint, settings), settings)
     runner = await asyncio.to_thread(_load_runner, settings, checkpoint)
     return HostedEngine(checkpoint, BatchingBackend(runner, checkpoint, settings), settings)
 
