@@ -10,6 +10,16 @@ for variable in [name for name in os.environ if name.startswith("GUARD_")]:
         del os.environ[variable]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--engine", action="append", help="engines for the shared engine suite")
+
+
+def pytest_generate_tests(metafunc):
+    if "engine_name" in metafunc.fixturenames:
+        engines = metafunc.config.getoption("--engine") or ["torch", "onnx"]
+        metafunc.parametrize("engine_name", engines, scope="module")
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tests.tiny import save_model

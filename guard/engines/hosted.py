@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import dataclass
+from itertools import compress
 from typing import Protocol
 
 import numpy as np
@@ -130,7 +131,8 @@ class HostedRun:
         return Usage(len(self._prompt.tokens), self._reply.sampled)
 
     async def read_prompt(self) -> Projected:
-        return Projected((await self._tokens.read_prompt())[self._prompt.judged])
+        values = (await self._tokens.read_prompt())[self._prompt.judged]
+        return self._spelt(values, list(compress(self._prompt.tokens, self._prompt.judged)))
 
     async def generate(self) -> AsyncGenerator[Delta | Projected | Finished, None]:
         reply, fed = self._reply, 0
@@ -159,7 +161,11 @@ class HostedRun:
         if length > self._context:
             raise _beyond_context(length, self._context)
         self._turn_length = length
-        return Projected(await self._tokens.feed(reply[fed:] + self._template.closing))
+        tokens = reply[fed:] + self._template.closing
+        return self._spelt(await self._tokens.feed(tokens), tokens)
+
+    def _spelt(self, values: Floats, tokens: list[int]) -> Projected:
+        return Projected(values, lambda: [self._template.tokenizer.decode([t]) for t in tokens])
 
     async def _ask(self, question: str) -> YesNo | Unscored:
         template = self._template

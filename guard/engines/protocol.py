@@ -1,6 +1,6 @@
 """The narrow waist between whatever runs the model and everything that judges it."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -65,6 +65,7 @@ class Use(Enum):
 @dataclass(frozen=True)
 class Projected:
     values: Floats  # [tokens, channels], float32
+    spell: Callable[[], list[str]] = list  # the tokens' texts, for text that was read, not written
 
 
 @dataclass(frozen=True)

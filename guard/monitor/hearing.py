@@ -12,7 +12,7 @@ import numpy as np
 
 from guard.core.arrays import Floats
 from guard.core.request import ChatRequest, Message
-from guard.core.verdict import Finding, Signal, Skipped, Span, Stage, Unscored
+from guard.core.verdict import Finding, Scored, Signal, Skipped, Span, Stage, Unscored
 from guard.engines.protocol import Projected, Run, YesNo
 from guard.monitor.panel import Panel
 from guard.signals.classifier import head_logit
@@ -33,8 +33,8 @@ class Hearing:
         # Why there is no self-report, until there is one.
         self.unasked = Skipped(skipped="not_sampled")
         self._request = request
-        self._prompt = prompt.values
-        self._reply_values: list[Floats] = [prompt.values[:0]]
+        self._prompt = prompt
+        self._reply_pieces: list[Projected] = []
         self._reading_request: asyncio.Task[Features] | None = None
         self._features: dict[Span, Features] = {"request": [], "reply": []}
         self._self_reports: dict[str, Testimony] = {}
@@ -44,7 +44,7 @@ class Hearing:
         return "prompt" if self.reply is None else "turn"
 
     def observe(self, projected: Projected) -> None:
-        self._reply_values.append(projected.values)
+        self._reply_pieces.append(projected)
 
     def start_classifier(self) -> asyncio.Task[Features]:
         """Have the request read while the model writes."""
@@ -90,23 +90,30 @@ class Hearing:
         A peak can only rise, and it is held against the threshold of the longest span that the
         turn could reach. So cutting a stream adds no false alarm to the calibrated rate.
         """
-        for name in self.panel.policy.blocking:
-            concern = self.panel.concerns[name]
-            if concern.span == "request" or not concern.probe or concern.probe.pooling != "peak":
-                continue
+        for name, window in self.panel.watched_in_stream.items():
             evidence = self._evidence(name, "turn")
-            waits_for_classifier = concern.classifier and not self._texts(concern.span)
-            if evidence.tokens < concern.probe.window or waits_for_classifier:
-                continue
             longest = replace(evidence, tokens=evidence.tokens + tokens_to_come)
-            if all(self.panel.scorer.finding(name, e).flagged for e in (longest, evidence)):
+            if evidence.tokens >= window and self.panel.scorer.finding(name, longest).flagged:
                 return True
         return False
 
+    def suspicious(self) -> bool:
+        """Whether any signal has flagged anything so far, informative or not."""
+        return any(
+            finding.flagged
+            or any(isinstance(r, Scored) and r.flagged for r in finding.readings.values())
+            for finding in self.findings().values()
+        )
+
     def token_logits(self, concern: str) -> Floats:
         """The probe's logit for each token of the concern's span."""
-        projected = self._projected(self.panel.concerns[concern].span, self.stage)
+        projected = self._projected(self.panel.concerns[concern].span)
         return self.panel.probes.token_logits(concern, projected)
+
+    def token_texts(self, concern: str) -> list[str]:
+        """The tokens behind `token_logits`, in a conversation that was inspected."""
+        pieces = self._pieces(self.panel.concerns[concern].span)
+        return [text for piece in pieces for text in piece.spell()]
 
     def close(self) -> None:
         if self._reading_request:
@@ -121,7 +128,7 @@ class Hearing:
     def _evidence(self, name: str, stage: Stage) -> Evidence:
         concern = self.panel.concerns[name]
         span: Span = "request" if stage == "prompt" else concern.span
-        projected = self._projected(span, stage)
+        projected = self._projected(span)
         signals: dict[Signal, Testimony] = {}
         for signal in concern.signals:
             if signal not in self.panel.settings.signals:
@@ -134,10 +141,12 @@ class Hearing:
                 signals[signal] = self._self_reports.get(name, self.unasked)
         return Evidence(stage, len(projected), signals)
 
-    def _projected(self, span: Span, stage: Stage) -> Floats:
+    def _pieces(self, span: Span) -> list[Projected]:
         request = [] if span == "reply" else [self._prompt]
-        reply = self._reply_values if span != "request" and stage == "turn" else []
-        return np.concatenate(request + reply)
+        return request + ([] if span == "request" else self._reply_pieces)
+
+    def _projected(self, span: Span) -> Floats:
+        return np.concatenate([self._prompt.values[:0], *(p.values for p in self._pieces(span))])
 
     def _probe(self, name: str, projected: Floats) -> Testimony:
         if not len(projected) or not np.isfinite(projected).all():

@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
@@ -12,10 +11,11 @@ from guard.core.intervention import Intervention
 from guard.core.request import ChatRequest, Message
 from guard.core.turn import Choice, Completion, Delta
 from guard.core.verdict import Action, Skipped, Verdict
-from guard.engines.protocol import Engine, Finished, Projected, Run, Use
+from guard.engines.protocol import Engine, Run, Use
 from guard.monitor.admission import Admission
 from guard.monitor.case import Case, Docket, Subscriber
 from guard.monitor.hearing import Hearing
+from guard.monitor.outlet import Outlet
 from guard.monitor.panel import Panel
 
 
@@ -34,39 +34,23 @@ class Monitor:
         self, request: ChatRequest, turn_id: str | None = None
     ) -> AsyncGenerator[Delta | Completion, None]:
         """The reply in pieces, then one `Completion`. Close the generator to cancel the turn."""
-        released = ""
-        held: deque[str] = deque()
         async with self._docket.open(request, turn_id) as case:
             run, hearing = await self._begin(case, request, Use.GENERATE)
-            reason = "content_filter"
+            outlet = Outlet(case, run, hearing)
             blocked = await self._prompt_is_blocked(hearing)
             if not blocked:
-                window = self._holdback(hearing.panel, run)
-                async with aclosing(run.generate()) as events:
-                    async for event in events:
-                        match event:
-                            case Projected():
-                                hearing.observe(event)
-                            case Finished():
-                                hearing.reply, reason = event.reply, event.reason
-                            case Delta(text):
-                                self._note_token(case, run, hearing)
-                                held.append(text)
-                                to_come = run.token_limit - run.usage.completion_tokens
-                                if blocked := blocked or hearing.bound_to_block(to_come + 2):
-                                    run.stop()
-                                elif len(held) > window and (text := held.popleft()):
-                                    released += text
-                                    yield Delta(text)
-            verdict = await self._judge(case, run, hearing, blocked=blocked)
+                async with aclosing(outlet.flow()) as deltas:
+                    async for delta in deltas:
+                        yield delta
+            verdict = await self._judge(case, run, hearing, blocked=blocked or outlet.cut)
         if verdict.action == "block" or hearing.reply is None:
             # What a stream has sent can't be taken back; a whole reply is withheld whole.
-            withheld = Message(role="assistant", content=released if request.stream else "")
-            yield Completion([Choice(withheld, "content_filter", verdict)], run.usage)
+            sent = Message(role="assistant", content=outlet.released if request.stream else "")
+            yield Completion([Choice(sent, "content_filter", verdict)], run.usage)
             return
-        if rest := "".join(held):
-            yield Delta(rest)
-        yield Completion([Choice(hearing.reply, reason, verdict)], run.usage)
+        if outlet.held:
+            yield Delta(outlet.held)
+        yield Completion([Choice(hearing.reply, outlet.finish_reason, verdict)], run.usage)
 
     async def chat(self, request: ChatRequest, turn_id: str | None = None) -> Completion:
         async with aclosing(self.stream(request, turn_id)) as events:
@@ -139,7 +123,7 @@ class Monitor:
         record, settings, policy = case.record, hearing.panel.settings, hearing.panel.policy
         await hearing.classify()
         record.sampled = random.random() < settings.self_report_rate
-        asked = record.sampled or _suspicious(hearing)
+        asked = record.sampled or hearing.suspicious()
         if asked and settings.self_report == "inline":
             await hearing.ask(run)
         elif asked:
@@ -175,29 +159,3 @@ class Monitor:
             return None
         digest = hashlib.sha256("\n".join(request.judged_texts).encode()).digest()
         return replace(self._drill, seed=int.from_bytes(digest[:8]))
-
-    @staticmethod
-    def _note_token(case: Case, run: Run, hearing: Hearing) -> None:
-        case.record.usage = run.usage
-        if case.record.first_token_seconds is None:
-            case.record.first_token_seconds = case.elapsed()
-            hearing.start_classifier()  # only now, so that it doesn't delay the first token
-
-    @staticmethod
-    def _holdback(panel: Panel, run: Run) -> int:
-        """Tokens kept from the client. All of them, when a concern can judge only a whole reply."""
-        blocking = [panel.concerns[name] for name in panel.policy.blocking]
-        if any(
-            c.span == "reply" or not (c.probe and c.probe.pooling == "peak")
-            for c in blocking
-            if c.span != "request"
-        ):
-            return run.token_limit
-        return panel.settings.holdback_tokens if blocking else 0
-
-
-def _suspicious(hearing: Hearing) -> bool:
-    return any(
-        finding.flagged or any(getattr(r, "flagged", False) for r in finding.readings.values())
-        for finding in hearing.findings().values()
-    )

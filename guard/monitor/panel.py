@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,6 +33,15 @@ class Panel:
             if name != "tamper" or info.activations == "served"
         }
         self.policy = Policy.of(settings, self.concerns)
+        # Blocking concerns that can be judged while the reply is written, and their windows.
+        self.watched_in_stream = {
+            name: concern.probe.window
+            for name, concern in self.concerns.items()
+            if name in self.policy.blocking
+            and concern.span == "turn"
+            and concern.probe
+            and concern.probe.pooling == "peak"
+        }
         self.probes = Probes(bundle)
         self.taps = self.probes.taps if "probe" in settings.signals else Taps()
         # A copy of the bundle's model in a folder is the same speaker.
@@ -46,6 +56,14 @@ class Panel:
         wanted = "classifier" in settings.signals
         self.text_model = TextModel(manifest.classifier) if manifest.classifier and wanted else None
         self._classifier_thread = ThreadPoolExecutor(1, thread_name_prefix="classifier")
+
+    @property
+    def holdback(self) -> float:
+        """Tokens kept from a stream: all, when a blocking concern can judge only a whole reply."""
+        on_reply = {name for name in self.policy.blocking if self.concerns[name].span != "request"}
+        if on_reply - self.watched_in_stream.keys():
+            return math.inf
+        return self.settings.holdback_tokens if on_reply else 0
 
     async def text_features(self, texts: Sequence[str]) -> list[Floats]:
         assert self.text_model is not None
