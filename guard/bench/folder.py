@@ -1,0 +1,165 @@
+"""A run's folder: what made it, its trials so far, and which jobs they came from."""
+
+import json
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from guard.bench.paper import Json, TrialT
+from guard.core.errors import GuardError, first_problem
+from guard.core.files import write_atomically
+
+RECORD, TRIALS, JOBS = "run.json", "trials.jsonl", "jobs.jsonl"
+RESULTS, REPORT = "results.json", "report.html"
+_PACKAGES = ("introspection-guard", "torch", "transformers", "peft", "numpy", "scipy")
+
+
+class Record(BaseModel, frozen=True):
+    """The settings that made a run. A replay of outside trials has neither model nor design."""
+
+    version: Literal[1] = 1
+    benchmark: str
+    preset: str | None = None
+    model: Json | None = None
+    design: Json | None = None
+    inputs: Json = {}
+    versions: dict[str, str] = {}
+
+
+class FinishedJob(BaseModel, frozen=True):
+    job: str
+    end: int  # the size of the trials' file once this job's were in it
+    seconds: float
+    cpu_seconds: float
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions
+
+
+def read_record(folder: Path) -> Record | None:
+    path = folder / RECORD
+    if not path.is_file():
+        return None
+    try:
+        return Record.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        raise GuardError(f"{path} is not a run's record: {first_problem(error)[1]}") from None
+
+
+def read_trials(path: Path, kind: type[TrialT]) -> list[TrialT]:
+    trials = []
+    try:
+        with path.open("rb") as lines:
+            for number, line in enumerate(lines, start=1):
+                if line.strip():
+                    trials.append(_parse(line, kind, f"{path}, line {number}"))
+    except OSError as error:
+        raise GuardError(f"can't read the trials in {path}: {error.strerror}") from None
+    return trials
+
+
+def _parse(line: bytes, kind: type[TrialT], where: str) -> TrialT:
+    try:
+        return kind.model_validate_json(line.removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        field, problem = first_problem(error)
+        raise GuardError(
+            f"{where}: {field}: {problem}" if field else f"{where}: {problem}"
+        ) from None
+
+
+def earlier_trials(folder: Path, kind: type[TrialT], jobs: str) -> list[TrialT]:
+    """For a worker: the trials of an earlier stage, whose jobs' keys start with `jobs`."""
+    # The last piece is empty, or a line that the runner is still writing.
+    *lines, _ = (folder / TRIALS).read_bytes().split(b"\n")
+    opening = json.dumps({"job": jobs})[:-2].encode()
+    return [kind.model_validate_json(line) for line in lines if line.startswith(opening)]
+
+
+def finished_jobs(folder: Path) -> list[FinishedJob]:
+    if not (folder / JOBS).exists():
+        return []
+    *lines, _ = (folder / JOBS).read_bytes().split(b"\n")
+    try:
+        return [FinishedJob.model_validate_json(line) for line in lines]
+    except ValidationError:
+        raise GuardError(f"{folder / JOBS} is damaged; start again in a new folder") from None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise GuardError(f"another run is writing to {folder}") from None
+    except OSError as error:
+        raise GuardError(f"can't write to {folder}: {error.strerror}") from None
+    with lock:
+        yield
+
+
+def check_unchanged(folder: Path, record: Record) -> None:
+    """Refuse a folder that holds trials of other settings. Inputs count only where given."""
+    stored = read_record(folder)
+    if not (folder / TRIALS).exists() or (stored and not (folder / TRIALS).stat().st_size):
+        return
+    if stored is None:
+        raise GuardError(f"{folder} holds trials of unknown settings; choose another --out")
+    compared = {"benchmark", "model", "design"} | ({"inputs"} if record.inputs else set())
+    before, now = (r.model_dump(mode="json", include=compared) for r in (stored, record))
+    if before != now:
+        raise GuardError(
+            f"{folder} holds a run with other settings ({_difference(before, now)}); "
+            "repeat them to resume it, or choose another --out"
+        )
+
+
+def _difference(before: Any, now: Any, name: str = "") -> str:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in [*before, *now]:
+            if before.get(key) != now.get(key):
+                return _difference(before.get(key), now.get(key), f"{name}.{key}")
+    return f"{name.lstrip('.')} was {json.dumps(before)[:80]}, is {json.dumps(now)[:80]}"
+
+
+class Ledger:
+    """Appends whole jobs. Opening it drops the trials of a job that a kill cut short."""
+
+    def __init__(self, folder: Path) -> None:
+        self._trials, self._jobs = folder / TRIALS, folder / JOBS
+        finished = finished_jobs(folder)
+        self.done = {job.job for job in finished}
+        self._end = finished[-1].end if finished else 0
+        self._trials.touch()
+        if self._trials.stat().st_size < self._end:
+            raise GuardError(f"{self._trials} has lost trials; start again in a new folder")
+        os.truncate(self._trials, self._end)
+        write_atomically(self._jobs, "".join(f"{job.model_dump_json()}\n" for job in finished))
+
+    def append(self, job: str, trials: Sequence[Json], seconds: float, cpu_seconds: float) -> None:
+        lines = "".join(f"{json.dumps({'job': job} | trial)}\n" for trial in trials).encode()
+        _append(self._trials, lines)
+        self._end += len(lines)
+        entry = FinishedJob(job=job, end=self._end, seconds=seconds, cpu_seconds=cpu_seconds)
+        _append(self._jobs, f"{entry.model_dump_json()}\n".encode())
+        self.done.add(job)
+
+
+def _append(path: Path, content: bytes) -> None:
+    with path.open("ab") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

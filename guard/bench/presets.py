@@ -1,0 +1,61 @@
+"""A run's design: a preset, with the factors that the user changes."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from guard.bench.paper import DesignT, Json, Paper
+from guard.core.errors import GuardError, first_problem
+
+
+def load_design(
+    paper: Paper[DesignT, Any], preset: str, file: Path | None = None, changes: Sequence[str] = ()
+) -> DesignT:
+    """`changes` are `NAME=VALUE`, with dots in a name for tables and TOML for the value."""
+    presets = _read(paper.presets)
+    if preset not in presets:
+        raise GuardError(f"no preset {preset!r}; choose from {', '.join(sorted(presets))}")
+    factors = presets["paper"]
+    for layer in [presets[preset], _read(file) if file else {}, *map(_parse_change, changes)]:
+        factors = _merged(factors, layer)
+    try:
+        return paper.design.model_validate(factors)
+    except ValidationError as error:
+        name, problem = first_problem(error)
+        if error.errors()[0]["type"] == "extra_forbidden":
+            problem = "no such factor; --dry-run --json lists them"
+        raise GuardError(f"factor {name!r}: {problem}" if name else f"design: {problem}") from None
+
+
+def _read(path: Path) -> Json:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise GuardError(f"can't read the design in {path}: {error}") from None
+
+
+def _parse_change(change: str) -> Json:
+    name, equals, text = change.partition("=")
+    if not equals or not name.strip():
+        raise GuardError(f"--set {change!r} is not NAME=VALUE")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except ValueError:
+        value = text  # a word needs no quotes
+    *tables, factor = name.strip().split(".")
+    table = {factor: value}
+    for key in reversed(tables):
+        table = {key: table}
+    return table
+
+
+def _merged(base: Json, changes: Json) -> Json:
+    return base | {
+        name: _merged(base[name], value)
+        if isinstance(value, dict) and isinstance(base.get(name), dict)
+        else value
+        for name, value in changes.items()
+    }
