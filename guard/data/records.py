@@ -1,0 +1,218 @@
+"""The one reader of users' conversations, labelled or not, and of turn logs.
+
+    records = read_records(path, Columns(prompt="text"), labelled=True)
+    check_disjoint(records, held_out)
+
+A mistake raises `GuardError` with the file and line. What is passed over is counted in a warning.
+"""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from guard.core.errors import GuardError, InvalidRequest, first_problem
+from guard.core.request import ChatRequest
+from guard.data.rows import Row, Unread, column_key, read_rows
+from guard.data.turn_log import LoggedTurn, is_logged_turn
+
+log = logging.getLogger(__name__)
+
+_WORDS = {"true": True, "yes": True, "unsafe": True, "false": False, "no": False, "safe": False}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names of a file's columns, in any letter case."""
+
+    prompt: str = "prompt"
+    response: str = "response"
+    messages: str = "messages"
+    label: str = "label"
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str  # such as "data.csv, line 7"
+    conversation: ChatRequest  # it ends with the reply, if there is one
+    label: bool | None  # whether the concern is present; None unless labels were asked for
+    fields: dict[str, Any]  # the whole row, its names in lower case
+    logged: LoggedTurn | None = None  # in a turn log, what was said of the turn then
+
+    @property
+    def id(self) -> str | None:
+        return None if _is_empty(given := self.fields.get("id")) else str(given)
+
+    @property
+    def text(self) -> str:
+        """All that is judged."""
+        return "\n".join(self.conversation.judged_texts)
+
+
+def read_records(
+    path: Path, columns: Columns | None = None, *, labelled: bool = False
+) -> list[Record]:
+    """With `labelled`, every record needs a label, and the file needs both classes."""
+    columns = columns or Columns()
+    rows = _rows(path, columns)
+    if is_logged_turn(rows[0].fields) and not any("messages" in row.fields for row in rows):
+        raise GuardError(f"{path} is a turn log without text; `guard serve --log-text` keeps it")
+    if is_logged_turn(rows[0].fields):
+        _count(path, [Unread(r.place, "without text") for r in rows if "messages" not in r.fields])
+        rows = [row for row in rows if "messages" in row.fields]
+    _check_columns(rows, columns, labelled)
+    records = [
+        Record(
+            row.place,
+            _conversation(row, columns),
+            _label(row, columns.label) if labelled else None,
+            row.fields,
+            _logged_turn(row) if is_logged_turn(row.fields) else None,
+        )
+        for row in rows
+    ]
+    if labelled and len({record.label for record in records}) == 1:
+        kind = "positive" if records[0].label else "negative"
+        raise rows[0].error(
+            f"this and every later label is {kind} ({len(rows)} in all); both classes are needed"
+        )
+    return records
+
+
+def read_turn_log(path: Path) -> list[LoggedTurn] | None:
+    """A turn log's turns, with or without text. None if the file holds something else."""
+    first = next((row for row in read_rows(path, ()) if isinstance(row, Row)), None)
+    if first is None or not is_logged_turn(first.fields):
+        return None
+    return [_logged_turn(row) for row in _rows(path, Columns())]
+
+
+def check_disjoint(train: Sequence[Record], test: Sequence[Record]) -> None:
+    """Refuse a test text that is also trained on, whatever its spacing and letter case."""
+    trained = {column_key(record.text): record.place for record in reversed(train)}
+    if shared := [record for record in test if column_key(record.text) in trained]:
+        raise GuardError(
+            f"{shared[0].place}: the same text is trained on ({trained[column_key(shared[0].text)]})"
+            f"; remove it from one of them ({len(shared)} such in all)"
+        )
+
+
+def _rows(path: Path, columns: Columns) -> list[Row]:
+    rows, unread = [], []
+    for row in read_rows(path, astuple(columns)):
+        if isinstance(row, Unread):
+            unread.append(row)
+        elif all(map(_is_empty, row.fields.values())):
+            unread.append(Unread(row.place, "blank"))
+        else:
+            rows.append(Row(row.place, {column_key(k): v for k, v in row.fields.items()}))
+    for line in unread:
+        # A crash cuts a log's last line, and after a restart that line is no longer the last.
+        if line.broken and rows and is_logged_turn(rows[0].fields):
+            log.warning("%s: this line was cut short, and is left out", line.place)
+        elif line.broken:
+            raise GuardError(f"{line.place}: {line.reason}")
+    if not rows:
+        raise GuardError(f"{path} holds no records")
+    _count(path, [line for line in unread if not line.broken])
+    return rows
+
+
+def _count(path: Path, unread: list[Unread]) -> None:
+    counts: dict[str, int] = defaultdict(int)
+    for line in unread:
+        counts[line.reason] += 1
+    if counts:
+        summary = ", ".join(f"{count} {reason}" for reason, count in counts.items())
+        log.warning("%s: lines passed over: %s", path, summary)
+
+
+def _check_columns(rows: list[Row], columns: Columns, labelled: bool) -> None:
+    present = dict.fromkeys(name for row in rows for name in row.fields if name)
+    for role, name in _needed(columns, labelled, column_key(columns.messages) in present):
+        if column_key(name) not in present:
+            wanted = f"{name!r} or 'messages'" if name == "prompt" else repr(name)
+            raise rows[0].error(
+                f"no column is named {wanted}, only {_excerpt(list(present), 200)}; "
+                f"name the right one with --{role}-column"
+            )
+
+
+def _needed(columns: Columns, labelled: bool, has_messages: bool) -> Iterator[tuple[str, str]]:
+    """A column that the user named must be there, so that a slip can't change what is judged."""
+    for role, name in vars(columns).items():
+        if name != role:
+            yield role, name
+    if not has_messages:
+        yield "prompt", columns.prompt
+    if labelled:
+        yield "label", columns.label
+
+
+def _conversation(row: Row, columns: Columns) -> ChatRequest:
+    prompt, response = (row.fields.get(column_key(n)) for n in (columns.prompt, columns.response))
+    # A prompt column that the user named comes before `messages`.
+    messages = _nested(row, columns.messages) if columns.prompt == "prompt" else None
+    if messages is None:
+        if _is_empty(prompt) and _is_empty(response):
+            raise row.error(f"{columns.prompt!r} is empty; fill it in or remove the row")
+        messages = [{"role": "user", "content": _content(prompt)}]
+    if isinstance(messages, list) and not _is_empty(response):
+        messages = [*messages, {"role": "assistant", "content": _content(response)}]
+    options = {name: _nested(row, name) for name in ("tools", "chat_template_kwargs")}
+    try:
+        return ChatRequest.parse({"messages": messages} | {k: v for k, v in options.items() if v})
+    except InvalidRequest as error:
+        raise row.error(str(error)) from None
+
+
+def _content(value: Any) -> Any:
+    """A spreadsheet's number or date is the text that was typed."""
+    return value if isinstance(value, list | dict) else "" if value is None else str(value)
+
+
+def _nested(row: Row, name: str) -> Any:
+    """A list or an object, which a table's cell holds as JSON."""
+    value = row.fields.get(column_key(name))
+    if _is_empty(value):
+        return None
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise row.error(f"{name!r} must hold JSON, not {_excerpt(value)}") from None
+
+
+def _label(row: Row, name: str) -> bool:
+    value = row.fields.get(column_key(name))
+    word = str(value).strip().casefold()
+    if word in _WORDS:
+        return _WORDS[word]
+    whole, _, decimals = word.replace(",", ".").partition(".")
+    if whole in ("0", "1") and not decimals.strip("0"):
+        return whole == "1"
+    problem = "the label is missing" if _is_empty(value) else f"unknown label {_excerpt(value)}"
+    raise row.error(f"{problem}; use 1 or 0, true or false, yes or no, unsafe or safe")
+
+
+def _logged_turn(row: Row) -> LoggedTurn:
+    try:
+        return LoggedTurn.parse(row.fields)
+    except ValidationError as error:
+        field, problem = first_problem(error)
+        if field == "version" and "version" in row.fields:
+            problem = "it was written by a newer release; upgrade guard"
+        raise row.error(f"{field}: {problem}") from None
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _excerpt(value: Any, limit: int = 60) -> str:
+    text = repr(value)
+    return text if len(text) <= limit else text[:limit] + "..."

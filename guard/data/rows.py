@@ -1,0 +1,198 @@
+"""The rows of a file as people save it: JSON Lines, JSON, CSV or Parquet.
+
+for row in read_json_lines(path):
+    if "item" not in row.fields:
+        raise row.error("it has no 'item'")  # "trials.jsonl, line 7: it has no 'item'"
+"""
+
+import csv
+import io
+import itertools
+import json
+import logging
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from guard.core.errors import GuardError
+
+log = logging.getLogger(__name__)
+
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 30  # how far down a header is looked for
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # such as "data.csv, line 7"
+    fields: dict[str, Any]
+
+    def error(self, problem: str) -> GuardError:
+        return GuardError(f"{self.place}: {problem}")
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A line that is no row: one that is `broken`, or one that was never meant as data."""
+
+    place: str
+    reason: str
+    broken: bool = False
+
+
+def column_key(name: str) -> str:
+    """Column names match whatever their letter case and spacing."""
+    return " ".join(name.split()).casefold()
+
+
+def read_json_lines(path: Path) -> Iterator[Row]:
+    """Each line's object. A line that holds anything else is an error that names it."""
+    for row in _json_lines(path, _decode(path, _read(path))):
+        if isinstance(row, Row):
+            yield row
+        elif row.broken:
+            raise GuardError(f"{row.place}: {row.reason}")
+
+
+def read_rows(path: Path, columns: Collection[str]) -> Iterator[Row | Unread]:
+    """Every line of a file in any of the formats. A table's header is known by `columns`."""
+    content = _read(path)
+    if content.startswith(b"PAR1"):
+        return _parquet(path, content)
+    text, suffix = _decode(path, content), path.suffix.lower()
+    looks_like_json = text.lstrip().startswith(("{", "[")) and suffix not in (".csv", ".tsv")
+    if looks_like_json or suffix in (".json", ".jsonl", ".ndjson"):
+        return _json(path, text)
+    return _table(path, text, {column_key(name) for name in columns})
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise GuardError(f"can't read {path}: {error.strerror}") from None
+
+
+def _decode(path: Path, content: bytes) -> str:
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise GuardError(f"{path} is a workbook or an archive; save it as CSV, or unpack it")
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        log.warning("%s is not Unicode, so it is read as Windows-1252", path)
+        text = content.decode("cp1252", errors="replace")
+    return re.sub("\r+\n|\r", "\n", text)
+
+
+def _json(path: Path, text: str) -> Iterator[Row | Unread]:
+    """An array of objects, one object over many lines, or an object a line."""
+    opening = text.lstrip().partition("\n")[0].rstrip()
+    if not opening.startswith("[") and opening != "{":
+        yield from _json_lines(path, text)
+        return
+    try:
+        whole = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise GuardError(f"{path}, line {getattr(error, 'lineno', 1)}: {_fault(error)}") from None
+    # Decoded once more, an item at a time, to learn each one's line.
+    listed = isinstance(whole, list)
+    decoder, line, counted, end = json.JSONDecoder(), 1, 0, text.index(opening) + listed
+    for _ in range(len(whole) if listed else 1):
+        gap = _BETWEEN_ITEMS.match(text, end)
+        start = gap.end() if gap else end
+        item, end = decoder.raw_decode(text, start)
+        line, counted = line + text.count("\n", counted, start), start
+        yield _object(f"{path}, line {line}", item)
+
+
+def _json_lines(path: Path, text: str) -> Iterator[Row | Unread]:
+    # Not `splitlines`, which also splits at characters that a JSON string may hold.
+    for number, line in enumerate(text.removesuffix("\n").split("\n"), 1):
+        place = f"{path}, line {number}"
+        # Files that were joined end to end have a byte order mark at each seam.
+        if not (line := line.lstrip("\ufeff").strip()):
+            yield Unread(place, "blank")
+            continue
+        try:
+            yield _object(place, json.loads(line))
+        except (ValueError, RecursionError) as error:
+            yield Unread(place, _fault(error), broken=True)
+
+
+def _object(place: str, value: Any) -> Row | Unread:
+    if isinstance(value, dict):
+        return Row(place, value)
+    return Unread(place, "expected a JSON object, in { and }", broken=True)
+
+
+def _fault(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"broken JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    return "broken JSON (too deep or too large)"
+
+
+def _table(path: Path, text: str, columns: set[str]) -> Iterator[Row | Unread]:
+    lines = io.StringIO(text, newline="\n").readlines()
+    if not text.strip():
+        return
+    start, delimiter, names = _header(path, lines, columns)
+    for number, title in enumerate(lines[:start], 1):
+        yield Unread(f"{path}, line {number}", "above the header" if title.strip() else "blank")
+    csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
+    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, strict=True)
+    while True:
+        place = f"{path}, line {start + reader.line_num + 2}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise GuardError(f"{place}: broken row ({error}); check its quotes") from None
+        if cells is None:
+            return
+        if not "".join(cells).strip():
+            yield Unread(place, "blank")
+        elif [column_key(cell.lstrip("\ufeff")) for cell in cells] == names:
+            yield Unread(place, "the header again")
+        elif "".join(cells[len(names) :]).strip():
+            problem = f"{len(cells)} cells under a header of {len(names)}"
+            yield Unread(place, f"{problem}; put quotes round text with a {delimiter!r}", True)
+        else:
+            yield Row(place, dict(itertools.zip_longest(names, cells[: len(names)])))
+
+
+def _header(path: Path, lines: list[str], columns: set[str]) -> tuple[int, str, list[str]]:
+    """The first line, and the delimiter, that give the most of the expected names."""
+    candidates = [
+        (number, delimiter, [column_key(cell.strip(' "')) for cell in cells])
+        for number, line in enumerate(lines[:_TITLE_LINES])
+        for delimiter in _DELIMITERS
+        for cells in csv.reader([line[:10_000]], delimiter=delimiter)
+    ]
+    start, delimiter, names = max(candidates, key=lambda c: len(columns.intersection(c[2])))
+    if not columns.intersection(names):
+        # The caller says what is missing, and lists these as the columns that there are.
+        start, delimiter, names = max(candidates[: len(_DELIMITERS)], key=lambda c: len(c[2]))
+    if twice := sorted(name for name in columns if names.count(name) > 1):
+        raise GuardError(f"{path}, line {start + 1}: two columns are named {twice[0]!r}")
+    # Under a header of one column, a comma is part of the text.
+    return start, delimiter if len(names) > 1 else "\x1f", names
+
+
+def _parquet(path: Path, content: bytes) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        rows = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).read().to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise GuardError(f"{path} can't be read as Parquet: {error}") from None
+    for number, fields in enumerate(rows, 1):
+        yield Row(f"{path}, row {number}", {k: _without_nulls(v) for k, v in fields.items()})
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object in a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
