@@ -70,7 +70,7 @@ class HostedEngine:
             context_length=backend.context_length,
             speaker=checkpoint.identity.name,
         )
-        self._backend = backend
+        self.backend = backend
         self._default_max_tokens = settings.max_tokens
 
     @asynccontextmanager
@@ -86,11 +86,11 @@ class HostedEngine:
             refuse_unhonoured(request)
         prompt = await asyncio.to_thread(self.checkpoint.template.prompt, request)
         job = Job(prompt, taps, edit, use, self._sampling(request, len(prompt.tokens), use))
-        async with self._backend.start(job) as tokens:
+        async with self.backend.start(job) as tokens:
             yield HostedRun(self.checkpoint, self.info.context_length, request, job, tokens)
 
     async def close(self) -> None:
-        await self._backend.close()
+        await self.backend.close()
 
     def _sampling(self, request: ChatRequest, prompt_tokens: int, use: Use) -> Sampling:
         context = self.info.context_length
