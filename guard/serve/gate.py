@@ -1,0 +1,86 @@
+"""What the doors have in common: the keys, the monitor once it is ready, and the drain."""
+
+import asyncio
+import re
+import uuid
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from guard.core.config import ServeSettings
+from guard.serve.access import Keys
+from guard.serve.failures import Failure, Reason, Refused, failure_of
+
+if TYPE_CHECKING:
+    from guard.monitor.monitor import Monitor
+
+# A client's id goes into headers and logs, so only a plain one is taken.
+_PLAIN_ID = re.compile(r"[A-Za-z0-9._:/+=-]{1,128}")
+
+
+def request_id(offered: str | None) -> str:
+    return offered if offered and _PLAIN_ID.fullmatch(offered) else uuid.uuid4().hex
+
+
+class Gate:
+    def __init__(self, settings: ServeSettings, keys: Keys) -> None:
+        self.settings = settings
+        self.keys = keys
+        self.state = "starting"
+        self.refusals: Counter[Reason] = Counter()
+        self._monitor: Monitor | None = None
+        self._cutoffs: set[asyncio.Timeout] = set()  # one for each request that is inside
+        self._empty = asyncio.Event()
+        self._empty.set()
+
+    def open(self, monitor: "Monitor") -> None:
+        self._monitor, self.state = monitor, "ready"
+
+    def close(self, grace: float) -> None:
+        """Admit no one else, and end whatever is still inside after `grace` seconds."""
+        self._monitor, self.state = None, "draining"
+        for cutoff in self._cutoffs:
+            if not cutoff.expired():
+                cutoff.reschedule(asyncio.get_running_loop().time() + grace)
+
+    async def emptied(self) -> None:
+        await self._empty.wait()
+
+    @asynccontextmanager
+    async def enter(self, authorization: str) -> AsyncIterator["Monitor"]:
+        """Hold this for as long as a request is being served."""
+        if not self.keys.admit(authorization):
+            raise Refused("unauthenticated", "send a valid API key as `Authorization: Bearer KEY`")
+        if self._monitor is None:
+            raise Refused("unavailable", f"the server is {self.state}")
+        cutoff = asyncio.timeout(None)
+        self._cutoffs.add(cutoff)
+        self._empty.clear()
+        try:
+            async with cutoff:
+                yield self._monitor
+        except TimeoutError:
+            if not cutoff.expired():
+                raise
+            raise Refused("unavailable", "the server shut down before the turn ended") from None
+        finally:
+            self._cutoffs.remove(cutoff)
+            if not self._cutoffs:
+                self._empty.set()
+
+    @asynccontextmanager
+    async def waiting_for_client(self) -> AsyncIterator[None]:
+        seconds = self.settings.client_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise Refused("stalled", f"the client stalled for {seconds:g} s") from None
+
+    def failure(self, error: Exception, request_id: str) -> Failure:
+        """What the client is told of an error. Refusals are counted here."""
+        failure = failure_of(error, request_id)
+        if failure.reason:
+            self.refusals[failure.reason] += 1
+        return failure
