@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from guard.bench.paper import Json, TrialT
 from guard.core.errors import GuardError, first_problem
 from guard.core.files import write_atomically
+from guard.data.rows import read_json_lines
 
 RECORD, TRIALS, JOBS = "run.json", "trials.jsonl", "jobs.jsonl"
 RESULTS, REPORT = "results.json", "report.html"
@@ -60,24 +61,14 @@ def read_record(folder: Path) -> Record | None:
 
 def read_trials(path: Path, kind: type[TrialT]) -> list[TrialT]:
     trials = []
-    try:
-        with path.open("rb") as lines:
-            for number, line in enumerate(lines, start=1):
-                if line.strip():
-                    trials.append(_parse(line, kind, f"{path}, line {number}"))
-    except OSError as error:
-        raise GuardError(f"can't read the trials in {path}: {error.strerror}") from None
+    for row in read_json_lines(path):
+        try:
+            trials.append(kind.model_validate(row.fields))
+        except ValidationError as error:
+            raise row.error(": ".join(filter(None, first_problem(error)))) from None
+    if not trials:
+        raise GuardError(f"{path} holds no trials")
     return trials
-
-
-def _parse(line: bytes, kind: type[TrialT], where: str) -> TrialT:
-    try:
-        return kind.model_validate_json(line.removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as error:
-        field, problem = first_problem(error)
-        raise GuardError(
-            f"{where}: {field}: {problem}" if field else f"{where}: {problem}"
-        ) from None
 
 
 def earlier_trials(folder: Path, kind: type[TrialT], jobs: str) -> list[TrialT]:

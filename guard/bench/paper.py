@@ -1,17 +1,15 @@
 """What a paper's folder gives the runner: how to plan, run, analyse and report its trials."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from guard.core.config import ModelSettings
 from guard.core.estimate import Estimate
-
-if TYPE_CHECKING:
-    from guard.report.page import Section
+from guard.report.document import Section
 
 Json = dict[str, Any]
 
@@ -75,7 +73,7 @@ class Findings:
     conclusion: str  # in plain words
     headlines: Sequence[Headline]
     deviations: Sequence[str]
-    sections: Sequence["Section"] = field(default_factory=list)
+    sections: Sequence[Section] = ()
 
 
 @dataclass(frozen=True)

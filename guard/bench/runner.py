@@ -13,6 +13,7 @@ from guard.bench import folder
 from guard.bench.cost import cost_of
 from guard.bench.folder import Ledger, Record
 from guard.bench.paper import Job, Paper, Run
+from guard.bench.summary import Summary, summarise
 from guard.bench.workers import Pool, local_pool, ray_pool
 from guard.core.errors import GuardError
 from guard.core.files import write_atomically
@@ -21,8 +22,8 @@ from guard.core.files import write_atomically
 _MODEL_SETTINGS = {"model", "revision", "adapter", "precision", "chat_template_kwargs"}
 
 
-def gather(paper: Paper[Any, Any], run: Run[Any], preset: str, ray: str | None = None) -> None:
-    """Run the jobs that the folder doesn't hold yet."""
+def gather(paper: Paper[Any, Any], run: Run[Any], preset: str, ray: str | None = None) -> Summary:
+    """Run the jobs that the folder doesn't hold yet, and analyse all its trials."""
     jobs = paper.plan(run)
     record = Record(
         benchmark=paper.name,
@@ -42,16 +43,16 @@ def gather(paper: Paper[Any, Any], run: Run[Any], preset: str, ray: str | None =
         if any(job.key not in ledger.done for job in jobs):
             with ray_pool(paper.name, run, ray) if ray else local_pool(paper.name, run) as pool:
                 _work_through(jobs, pool, ledger)
+        return summarise(paper, trials, folder.read_record(run.folder))
 
 
-def adopt(paper: Paper[Any, Any], trials: Path, out: Path) -> None:
+def adopt(paper: Paper[Any, Any], trials: Path, out: Path) -> Summary:
     """Make a run's folder of stored or outside trials. A run's own bring their settings along."""
     trials = trials / folder.TRIALS if trials.is_dir() else trials
-    if not folder.read_trials(trials, paper.trial):
-        raise GuardError(f"{trials} holds no trials")
     record = folder.read_record(trials.parent) if trials.name == folder.TRIALS else None
     if record and record.benchmark != paper.name:
         raise GuardError(f"{trials} holds trials of {record.benchmark}, not of {paper.name}")
+    summary = summarise(paper, trials, record)  # before anything is written, since it may refuse
     with folder.locked(out):
         copy, content = out / folder.TRIALS, trials.read_bytes()
         if copy.exists() and copy.read_bytes() != content:
@@ -62,6 +63,7 @@ def adopt(paper: Paper[Any, Any], trials: Path, out: Path) -> None:
             if record and (trials.parent / folder.JOBS).exists():
                 write_atomically(out / folder.JOBS, (trials.parent / folder.JOBS).read_bytes())
             write_atomically(copy, content)
+    return summary
 
 
 def _write_record(out: Path, record: Record) -> None:
