@@ -1,0 +1,63 @@
+import math
+
+import numpy as np
+import pytest
+
+from guard.engines.protocol import YesNo
+from guard.signals.bundle import Bundle
+from guard.signals.manifest import Calibration, Threshold
+from guard.signals.probe import peak_of_moving_average
+from guard.signals.scoring import Evidence, Measured, Scorer, score_of
+from guard.signals.self_report import logit_of, word_of
+
+
+@pytest.fixture
+def manifest(tiny_bundle):
+    rows = [
+        ("turn", "float32", 64, 0.6),
+        ("turn", "float32", None, 0.7),
+        ("prompt", "float32", None, 0.8),
+        ("turn", "int8", None, 0.9),
+    ]
+    thresholds = [
+        Threshold(
+            concern="harm", source="probe", stage=s, precision=p, max_tokens=m, value=v, examples=1
+        )
+        for s, p, m, v in rows
+    ]
+    calibration = Calibration(thresholds=thresholds)
+    return Bundle.load(tiny_bundle).manifest.model_copy(update={"calibration": calibration})
+
+
+@pytest.mark.parametrize(
+    ("precision", "stage", "tokens", "expected"),
+    [
+        ("float32", "turn", 64, 0.6),
+        ("float32", "turn", 65, 0.7),
+        ("float32", "prompt", 10, 0.8),
+        ("int8", "turn", 10, 0.9),
+        ("bfloat16", "turn", 10, 0.6),
+    ],
+)
+def test_threshold_follows_precision_stage_and_length(manifest, precision, stage, tokens, expected):
+    assert Scorer(manifest, precision, "").threshold("harm", "probe", stage, tokens) == expected
+
+
+def test_self_report_of_another_model_is_uninformative(manifest):
+    assert Scorer(manifest, "float32", "stranger").validation("harm", "self_report") is None
+
+
+def test_score_that_is_not_a_number_is_unscored(manifest):
+    evidence = Evidence("turn", 10, {"probe": Measured(math.nan)})
+    finding = Scorer(manifest, "float32", "").finding("harm", evidence)
+    assert (finding.probe.unscored, finding.complete, finding.score) == ("error", False, None)
+
+
+def test_long_benign_context_does_not_dilute_a_peak():
+    logits = np.concatenate([np.full(1000, -5.0), np.full(16, 3.0), np.full(1000, -5.0)])
+    assert peak_of_moving_average(logits, 16) == pytest.approx(3.0)
+
+
+def test_self_report_s_score_is_yes_against_no():
+    reply = YesNo(yes=math.log(0.6), no=math.log(0.2))
+    assert (score_of(logit_of(reply)), word_of(reply)) == (pytest.approx(0.75), "yes")
