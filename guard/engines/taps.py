@@ -30,6 +30,12 @@ class TappedPass:
         self._taps = {step.taps for step in steps}
         self._read: dict[Taps, list[Tensor]] = defaultdict(list)
 
+    @property
+    def layers(self) -> list[int]:
+        """The blocks that need a visit, in order."""
+        edited = {edit.layer for edit, _, _ in self._edits}
+        return sorted(edited.union(*(taps.layers for taps in self._taps)))
+
     def visit(self, layer: int, hidden: Tensor) -> None:
         """Edits `hidden` in place, before any tap reads it."""
         for edit, step, rows in self._edits:

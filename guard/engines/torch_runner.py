@@ -25,7 +25,7 @@ def torch_runner(model: Any) -> Runner:
     """The packed runner where it gives the model's own results, and else the plain one."""
     hooked = _HookedModel(model)
     own_attention = model.config._attn_implementation
-    if _has_plain_attention(model.config.get_text_config()):
+    if has_plain_attention(model.config.get_text_config()):
         expected = _own_logits(model)
         model.set_attn_implementation(packed_attention.NAME)
         runner = PackedRunner(hooked)
@@ -140,7 +140,7 @@ class PlainRunner:
 _CHECK_TOKENS = [5, 9, 4, 7, 11, 6]
 
 
-def _has_plain_attention(config: Any) -> bool:
+def has_plain_attention(config: Any) -> bool:
     """Rules out what a short check would miss, since it only shows in long sequences."""
     kinds = set(getattr(config, "layer_types", None) or [])
     # These two choose their frequencies by the longest sequence in the pass.
