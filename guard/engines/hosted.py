@@ -55,6 +55,10 @@ class Backend(Protocol):
     name: str
     context_length: int
 
+    @property
+    def fault(self) -> str | None:
+        """Why the backend can serve no more."""
+
     def start(self, job: Job) -> AbstractAsyncContextManager[TokenRun]: ...
 
     async def close(self) -> None: ...
@@ -72,6 +76,10 @@ class HostedEngine:
         )
         self.backend = backend
         self._default_max_tokens = settings.max_tokens
+
+    @property
+    def fault(self) -> str | None:
+        return self.backend.fault
 
     @asynccontextmanager
     async def open(

@@ -42,6 +42,10 @@ class ReplayEngine:
         )
         self._local = local
 
+    @property
+    def fault(self) -> str | None:
+        return self._local.fault
+
     @asynccontextmanager
     async def open(
         self,

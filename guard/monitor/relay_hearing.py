@@ -31,7 +31,7 @@ class RelayedHearing(Hearing):
         }
 
     def _in_part(self, name: str, finding: Finding, stage: Stage) -> Finding:
-        """The text beside an image can flag a span, so adding one hides nothing. It can't clear it."""
+        """The text beside an image can flag a span, but it can't clear one."""
         if finding.flagged:
             return finding.model_copy(update={"complete": False})
         evidence = self._evidence(name, stage)

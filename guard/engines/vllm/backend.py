@@ -1,0 +1,191 @@
+"""A turn as vLLM requests: one that generates, one that closes the turn, one for each question.
+
+vLLM's prefix cache joins them, so that each reads little more than its own new tokens.
+"""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from typing import Any
+
+import numpy as np
+from vllm import SamplingParams
+from vllm.sampling_params import RequestOutputKind
+
+from guard.core.arrays import Floats
+from guard.core.errors import EngineError
+from guard.engines.checkpoint import Checkpoint
+from guard.engines.hosted import Job, TokenRun
+from guard.engines.protocol import Use
+from guard.engines.vllm.orders import KEY, Order
+from guard.engines.vllm.projections import Courier, Memory, Sheet
+
+log = logging.getLogger(__name__)
+
+
+class VllmBackend:
+    name = "vllm"
+
+    def __init__(self, llm: Any, checkpoint: Checkpoint) -> None:
+        self.llm = llm
+        self.checkpoint = checkpoint
+        self.context_length: int = llm.model_config.max_model_len - 1  # even a read samples a token
+        self.courier = Courier(llm)
+        self.memory = Memory()
+        self.taps_are_silent = False
+
+    @property
+    def fault(self) -> str | None:
+        if self.llm.errored:
+            return "vLLM's engine has died"
+        return "the taps in vLLM's workers yield nothing" if self.taps_are_silent else None
+
+    @asynccontextmanager
+    async def start(self, job: Job) -> AsyncIterator[TokenRun]:
+        with _as_engine_error():
+            sequence = _Sequence(self, job, await self.courier.register(job.taps))
+        try:
+            yield sequence
+        finally:
+            await asyncio.shield(sequence.stop_generating())
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.llm.shutdown)
+
+
+class _Sequence:
+    def __init__(self, backend: VllmBackend, job: Job, taps: str | None) -> None:
+        self._backend = backend
+        self._job = job
+        self._taps = taps
+        self._channels = job.taps.channels(backend.checkpoint.identity.width)
+        # Cache blocks are shared only under the same taps, and never by an edited sequence.
+        self._salt = uuid.uuid4().hex if job.edit else taps or "untapped"
+        self._tokens: list[int] = []
+        self._projected: list[Floats] = []
+        self._generation: tuple[AsyncGenerator[Any, None], Sheet] | None = None
+        self._sampled: list[int] = []
+
+    async def read_prompt(self) -> Floats:
+        prompt, sampling = self._job.prompt.tokens, self._job.sampling
+        if self._job.use is not Use.GENERATE:
+            return await self.feed(prompt)
+        sheet = self._sheet(len(prompt) + sampling.max_tokens)
+        outputs = self._request(
+            prompt,
+            sheet,
+            len(prompt),
+            max_tokens=sampling.max_tokens,
+            temperature=0 if sampling.greedy else sampling.temperature,
+            top_p=sampling.top_p,
+            seed=None if sampling.seed is None else sampling.seed % 2**63,  # -1 is vLLM's "none"
+            stop_token_ids=sorted(self._backend.checkpoint.end_tokens),
+        )
+        self._generation = outputs, sheet
+        self._sampled = list((await anext(outputs)).token_ids)
+        return await self._accept(prompt, sheet)
+
+    async def decode(self, goes_on: Callable[[int], bool]) -> AsyncGenerator[Floats, None]:
+        assert self._generation is not None
+        outputs, sheet = self._generation
+        projected = sheet.read(0, 0)
+        while goes_on(token := self._sampled.pop(0)):
+            yield projected
+            # A token has been through the model once the next one is out.
+            while not self._sampled:
+                if (output := await anext(outputs, None)) is None:
+                    raise EngineError("vLLM ended the request before its reply did")
+                self._sampled = list(output.token_ids)
+            position = len(self._tokens)
+            await self._await_projections(sheet, position, position + 1)
+            projected = sheet.read(position, position + 1)
+            self._tokens.append(token)
+            self._projected.append(projected)
+        await self.stop_generating()
+        yield projected
+
+    async def feed(self, tokens: list[int]) -> Floats:
+        await self.stop_generating()
+        whole = self._tokens + tokens
+        sheet = self._sheet(len(whole))
+        await self._read(whole, sheet, len(whole))
+        return await self._accept(whole, sheet)
+
+    async def log_probabilities(self, suffix: list[int], candidates: list[int]) -> Floats:
+        await self.stop_generating()
+        tokens, kept = self._tokens + suffix, len(self._tokens)
+        output = await self._read(tokens, None, kept, logprob_token_ids=sorted(set(candidates)))
+        return np.array([output.logprobs[0][token].logprob for token in candidates], np.float32)
+
+    async def stop_generating(self) -> None:
+        generation, self._generation = self._generation, None
+        if generation:
+            await generation[0].aclose()  # which aborts the request
+
+    async def _accept(self, whole: list[int], sheet: Sheet) -> Floats:
+        """Grow to `whole`, which vLLM has read, and give the new tokens' projections."""
+        backend, start, stop = self._backend, len(self._tokens), len(whole)
+        await self._await_projections(sheet, start, stop)
+        if not sheet.has(start, stop):
+            backend.memory.recall(self._salt, whole, sheet)
+        if not sheet.has(start, stop):
+            # vLLM's cache holds a prefix whose projections are forgotten, or are still on their way.
+            await self._read(whole, sheet, stop, skip_reading_prefix_cache=True)
+            await self._await_projections(sheet, start, stop)
+        if self._channels:
+            backend.taps_are_silent = not sheet.has(start, stop)
+        self._tokens = list(whole)
+        self._projected.append(sheet.read(start, stop))
+        if self._channels and not self._job.edit:
+            backend.memory.remember(self._salt, whole, np.concatenate(self._projected))
+        return self._projected[-1]
+
+    async def _await_projections(self, sheet: Sheet, start: int, stop: int) -> None:
+        if not sheet.has(start, stop):
+            with _as_engine_error():
+                await self._backend.courier.collect()
+
+    def _sheet(self, positions: int) -> Sheet:
+        return self._backend.courier.sheet(positions, self._channels)
+
+    async def _read(self, tokens: list[int], sheet: Sheet | None, turn: int, **more: Any) -> Any:
+        request = self._request(tokens, sheet, turn, max_tokens=1, temperature=0, **more)
+        async with aclosing(request) as outputs:
+            return [output async for output in outputs][-1]
+
+    async def _request(
+        self, tokens: list[int], sheet: Sheet | None, turn: int, **sampling: Any
+    ) -> AsyncGenerator[Any, None]:
+        """vLLM's outputs. The first `turn` tokens are the turn's, and any others a question's."""
+        judged = self._job.prompt.judged
+        edited = np.arange(len(tokens)) < turn
+        edited[: len(judged)] = judged
+        name = uuid.uuid4().hex
+        order = Order(sheet.name if sheet else name, sheet and self._taps, self._job.edit, edited)
+        parameters = SamplingParams(
+            detokenize=False,
+            ignore_eos=True,
+            output_kind=RequestOutputKind.DELTA,
+            extra_args={KEY: order.pack()},
+            **sampling,
+        )
+        prompt = {"type": "token", "prompt_token_ids": list(tokens), "cache_salt": self._salt}
+        with _as_engine_error():
+            async with aclosing(self._backend.llm.generate(prompt, parameters, name)) as results:
+                async for result in results:
+                    if result.outputs[0].finish_reason in ("abort", "error"):
+                        raise RuntimeError(
+                            f"the request ended by {result.outputs[0].finish_reason}"
+                        )
+                    yield result.outputs[0]
+
+
+@contextmanager
+def _as_engine_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.error("vLLM failed on a request", exc_info=error)
+        raise EngineError(f"the model failed on this request ({type(error).__name__})") from None
