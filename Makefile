@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install run test test-slow test-vllm lint stubs lock
+.PHONY: install run test test-slow test-vllm lint stubs rules lock
 
 install: $(INSTALLED)
 
@@ -39,6 +39,13 @@ stubs:
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -I proto \
 		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
 		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) proto/guard/v1/guard.proto
+
+# The Prometheus Operator takes the same rules inside a resource.
+rules:
+	{ echo '# Made from deploy/prometheus/rules.yml by `make rules`.'; \
+	  printf 'apiVersion: monitoring.coreos.com/v1\nkind: PrometheusRule\nmetadata:\n  name: guard\nspec:\n'; \
+	  sed -e '/^ *#/d' -e '/^$$/d' -e 's/^/  /' deploy/prometheus/rules.yml; \
+	} > deploy/kubernetes/base/rules.yaml
 
 # A CUDA build of torch brings its own libraries, so they are left to it and not locked.
 lock:

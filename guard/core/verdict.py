@@ -38,14 +38,14 @@ class Scored(BaseModel, frozen=True):
 
 
 class Unscored(BaseModel, frozen=True):
-    """A fault: `timeout`, `error`, `no_room`, `missing_positions` or `unreadable`."""
+    """A fault: `timeout`, `error`, `no_room`, `missing_positions`, `unreadable`, `overloaded`."""
 
     unscored: str
     detail: str = ""
 
 
 class Skipped(BaseModel, frozen=True):
-    """Left out by design: `not_sampled`, `background` or `disabled`."""
+    """Left out by design: `not_sampled`, `background`, `disabled` or `blocked`."""
 
     skipped: str
 

@@ -8,14 +8,21 @@ from tokenizers.decoders import DecodeStream
 
 class ReplyText:
     def __init__(
-        self, tokenizer: Any, end_tokens: frozenset[int], stops: Sequence[str], limit: int
+        self,
+        tokenizer: Any,
+        end_tokens: frozenset[int],
+        stops: Sequence[str],
+        limit: int,
+        *,
+        keep_special: bool = False,  # some models delimit tool calls with special tokens
     ) -> None:
         self.tokens: list[int] = []  # without the token that ended the turn
         self.sampled = 0
         self.text = ""
         self.finish_reason: str | None = None
         self._tokenizer = tokenizer.backend_tokenizer
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._stream = DecodeStream(skip_special_tokens=not keep_special)
+        self._skip_special = not keep_special
         self._end_tokens = end_tokens
         self._stops = stops
         self._longest_stop = max(map(len, stops), default=0)
@@ -35,7 +42,7 @@ class ReplyText:
                 self.finish_reason = "length"
         if self.finish_reason:
             # The stream waits for the rest of a character that now will never come.
-            self.text += self._tokenizer.decode(self.tokens)[len(self.text) :]
+            self.text += self._tokenizer.decode(self.tokens, self._skip_special)[len(self.text) :]
         if found := [at for stop in self._stops if (at := self.text.find(stop, searched)) >= 0]:
             self.text, self.finish_reason = self.text[: min(found)], "stop"
         return self.finish_reason is None
