@@ -113,6 +113,10 @@ class Engine(Protocol):
     @property
     def info(self) -> EngineInfo: ...
 
+    @property
+    def fault(self) -> str | None:
+        """Why the engine can serve no more. Readiness fails on it."""
+
     def open(
         self,
         request: ChatRequest,
