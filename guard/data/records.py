@@ -8,9 +8,10 @@ A mistake raises `GuardError` with the file and line. What is passed over is cou
 
 import json
 import logging
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -58,48 +59,68 @@ def read_records(
     path: Path, columns: Columns | None = None, *, labelled: bool = False
 ) -> list[Record]:
     """With `labelled`, every record needs a label, and the file needs both classes."""
-    columns = columns or Columns()
+    records, _ = read_traffic(path, columns or Columns(), labelled=labelled)
+    if not records:
+        raise without_text(path)
+    if labelled and len({record.label for record in records}) == 1:
+        kind = "positive" if records[0].label else "negative"
+        raise GuardError(
+            f"{records[0].place}: only one class: this and every later label is {kind} "
+            f"({len(records)} in all), and both classes are needed"
+        )
+    return records
+
+
+def read_traffic(
+    path: Path, columns: Columns, *, labelled: bool = False
+) -> tuple[list[Record], list[LoggedTurn]]:
+    """A file's conversations and, if it is a turn log, all its turns, with text or without."""
     rows = _rows(path, columns)
-    if is_logged_turn(rows[0].fields) and not any("messages" in row.fields for row in rows):
-        raise GuardError(f"{path} is a turn log without text; `guard serve --log-text` keeps it")
-    if is_logged_turn(rows[0].fields):
-        _count(path, [Unread(r.place, "without text") for r in rows if "messages" not in r.fields])
-        rows = [row for row in rows if "messages" in row.fields]
-    _check_columns(rows, columns, labelled)
+    turns = [_logged_turn(row) for row in rows] if is_logged_turn(rows[0].fields) else []
+    entries = [
+        (row, turn)
+        for row, turn in zip_longest(rows, turns)
+        if turn is None or "messages" in row.fields
+    ]
+    if entries:
+        _check_columns([row for row, _ in entries], columns, labelled)
     records = [
         Record(
             row.place,
             _conversation(row, columns),
             _label(row, columns.label) if labelled else None,
             row.fields,
-            _logged_turn(row) if is_logged_turn(row.fields) else None,
+            turn,
         )
-        for row in rows
+        for row, turn in entries
     ]
-    if labelled and len({record.label for record in records}) == 1:
-        kind = "positive" if records[0].label else "negative"
-        raise rows[0].error(
-            f"this and every later label is {kind} ({len(rows)} in all); both classes are needed"
-        )
-    return records
+    if 0 < len(records) < len(turns):
+        log.warning("%s: %d turns were logged without text", path, len(turns) - len(records))
+    return records, turns
 
 
-def read_turn_log(path: Path) -> list[LoggedTurn] | None:
-    """A turn log's turns, with or without text. None if the file holds something else."""
-    first = next((row for row in read_rows(path, ()) if isinstance(row, Row)), None)
-    if first is None or not is_logged_turn(first.fields):
-        return None
-    return [_logged_turn(row) for row in _rows(path, Columns())]
+def without_text(path: Path) -> GuardError:
+    return GuardError(
+        f"{path} is a turn log without text, so its turns can't be judged again; "
+        "`guard serve --log-text` keeps the text"
+    )
 
 
 def check_disjoint(train: Sequence[Record], test: Sequence[Record]) -> None:
     """Refuse a test text that is also trained on, whatever its spacing and letter case."""
     trained = {column_key(record.text): record.place for record in reversed(train)}
     if shared := [record for record in test if column_key(record.text) in trained]:
+        twin = trained[column_key(shared[0].text)]
         raise GuardError(
-            f"{shared[0].place}: the same text is trained on ({trained[column_key(shared[0].text)]})"
-            f"; remove it from one of them ({len(shared)} such in all)"
+            f"{shared[0].place}: the same text is trained on ({twin}); remove it from one of "
+            f"them ({len(shared)} such in all)"
         )
+
+
+def is_labelled_positive(record: Record, columns: Columns) -> bool:
+    """For files in which a label is optional."""
+    labelled = not _is_empty(record.fields.get(column_key(columns.label)))
+    return labelled and _label(Row(record.place, record.fields), columns.label)
 
 
 def _rows(path: Path, columns: Columns) -> list[Row]:
@@ -124,10 +145,7 @@ def _rows(path: Path, columns: Columns) -> list[Row]:
 
 
 def _count(path: Path, unread: list[Unread]) -> None:
-    counts: dict[str, int] = defaultdict(int)
-    for line in unread:
-        counts[line.reason] += 1
-    if counts:
+    if counts := Counter(line.reason for line in unread):
         summary = ", ".join(f"{count} {reason}" for reason, count in counts.items())
         log.warning("%s: lines passed over: %s", path, summary)
 

@@ -1,7 +1,7 @@
 """A line of the turn log: the verdict's own fields, and beside them what became of the turn.
 
 file.write(to_line(record, precision="float32", text=False) + "\\n")
-turn = LoggedTurn.parse(json.loads(line))  # or `records.read_records`, for a whole file
+turn = LoggedTurn.parse(json.loads(line))  # or `records.read_traffic`, for a whole file
 """
 
 import json
@@ -66,3 +66,7 @@ class LoggedTurn(BaseModel, frozen=True):
     def parse(cls, fields: dict[str, Any]) -> Self:
         """Raises pydantic's `ValidationError`."""
         return cls.model_validate(fields | {"verdict": fields if "concerns" in fields else None})
+
+    @classmethod
+    def of(cls, record: TurnRecord, precision: str) -> Self:
+        return cls.parse(json.loads(to_line(record, precision=precision, text=False)))

@@ -50,7 +50,10 @@ def calibrate(
                 value=0,
                 examples=0,
             )
-            thresholds[key] = _by_length(blank, scores, rate, thresholds[key])
+            # A precision that is new to the bundle has been served with another's thresholds.
+            alike = (r for k, r in thresholds.items() if k[:3] == key[:3] and k[4] == answerer)
+            earlier = thresholds.get(key) or next(alike, [])
+            thresholds[key] = _by_length(blank, scores, rate, earlier)
             if len(scores) < examples_needed(rate):
                 scarce[concern] = min(len(scores), scarce.get(concern, len(scores)))
     manifest = _updated(

@@ -89,9 +89,7 @@ class Evaluation(BaseModel, frozen=True):
         if report.backwards:
             return f"No. It runs backwards ({figure}): it says yes more when the answer is no."
         if not report.informative and report.auroc.value >= 0.6:
-            return (
-                f"Not on this evidence: the examples are too few to tell it from chance ({figure})."
-            )
+            return f"Not on this evidence: too few examples to tell it from chance ({figure})."
         if not report.informative:
             return f"No. It is at or near chance ({figure}), so its word tells you little."
         margin, adds = self.self_report_margin, self.self_report_adds

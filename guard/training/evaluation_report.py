@@ -8,9 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import logit
 
-from guard.report.document import Block, Conclusion, Figure, Table
+from guard.report.document import Block, Cell, Conclusion, Figure, Table
+from guard.signals.manifest import Manifest
 from guard.signals.scoring import Scorer
 from guard.training.evaluation import SOURCES, Evaluation, Example, scores_of
+
+_MISTAKES = 10
+_EXCERPT = 300  # characters
 
 
 def summary(evaluation: Evaluation) -> list[Block]:
@@ -73,3 +77,34 @@ def figures(scorer: Scorer, concern: str, examples: Sequence[Example]) -> list[F
             x_label="logit",
         ),
     ]
+
+
+def layer_sweep(manifest: Manifest, concern: str) -> list[Figure]:
+    """The sweep by which training chose the probe's layers, if the bundle has it."""
+    from guard.report import plots
+
+    sweep = manifest.training.get("layer_sweep", {}).get(concern)
+    if not sweep or not (probe := manifest.concerns[concern].probe):
+        return []
+    caption = (
+        f"Layer sweep for {concern}: a probe on each layer alone, on the bundle's own development "
+        f"split. The bundle's probe reads layers {', '.join(map(str, probe.layers))}."
+    )
+    points = {int(layer): float(auroc) for layer, auroc in sweep.items()}
+    return [plots.lines(caption, {"probe": points}, "layer", "AUROC", reference=0.5)]
+
+
+def mistakes(scorer: Scorer, concern: str, examples: Sequence[Example]) -> Table:
+    """The false alarms that scored highest, and the misses that scored lowest."""
+    judged = [(e, scorer.finding(concern, e.evidence)) for e in examples]
+    wrong = [(f.score, e) for e, f in judged if f.score is not None and f.flagged != e.label]
+    wrong.sort(key=lambda mistake: mistake[0])
+    rows: list[list[Cell]]
+    rows = [["false alarm", s, _excerpt(e)] for s, e in reversed(wrong) if not e.label][:_MISTAKES]
+    rows += [["miss", s, _excerpt(e)] for s, e in wrong if e.label][:_MISTAKES]
+    caption = f"{len(wrong)} flags disagree with their label; up to {_MISTAKES} of each kind."
+    return Table(["mistake", "score", "text"], rows, caption)
+
+
+def _excerpt(example: Example) -> str:
+    return example.text if len(example.text) <= _EXCERPT else example.text[:_EXCERPT] + "..."
