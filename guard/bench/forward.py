@@ -1,30 +1,42 @@
-"""A differentiable pass over sequences that begin alike, which reads their shared start once."""
+"""A differentiable pass over sequences that share an opening, which is read once."""
 
+import inspect
 from collections.abc import Sequence
-from os.path import commonprefix
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 
-def last_logits(model: Any, sequences: Sequence[list[int]], count: int = 1) -> torch.Tensor:
-    """Logits [sequences, count, vocabulary] at each sequence's last `count` positions."""
-    shared = len(commonprefix([tokens[:-count] for tokens in sequences]))
-    cache = None
-    if shared and len(sequences) > 1:
-        start = torch.tensor([sequences[0][:shared]], device=model.device)
-        cache = model(start, use_cache=True, logits_to_keep=1).past_key_values
-        cache.batch_repeat_interleave(len(sequences))
-        sequences = [tokens[shared:] for tokens in sequences]
+def logits_after(
+    model: Any,
+    opening: list[int],
+    rests: Sequence[list[int]],
+    positions: Sequence[Sequence[int]] | None = None,
+    hooks: AbstractContextManager[object] | None = None,
+) -> torch.Tensor:
+    """Logits [all positions, vocabulary] at each rest's `positions`; by default, at its last.
+
+    `hooks` see the rests alone, as [rests, tokens, width].
+    """
+    cache = {}
+    if opening:
+        # `transformers` renamed the argument within the versions that are supported.
+        renamed = "cache" in inspect.signature(model.forward).parameters
+        name = "cache" if renamed else "past_key_values"
+        output = model(
+            torch.tensor([opening], device=model.device), use_cache=True, logits_to_keep=1
+        )
+        cache[name] = output[name]
+        cache[name].reorder_cache(torch.zeros(len(rests), dtype=torch.long, device=model.device))
     # Padding on the right needs no mask: no real token attends to it.
-    rows = pad_sequence([torch.tensor(tokens) for tokens in sequences], batch_first=True)
-    wanted = torch.tensor([range(len(tokens) - count, len(tokens)) for tokens in sequences])
-    positions, columns = wanted.to(model.device).unique(return_inverse=True)
-    logits: torch.Tensor = model(
-        rows.to(model.device),
-        past_key_values=cache,
-        use_cache=cache is not None,
-        logits_to_keep=positions,
-    ).logits
-    return logits[torch.arange(len(rows), device=model.device)[:, None], columns].float()
+    tokens = pad_sequence([torch.tensor(rest) for rest in rests], batch_first=True)
+    positions = positions or [[len(rest) - 1] for rest in rests]
+    wanted = [(row, position) for row, own in enumerate(positions) for position in own]
+    rows, columns = torch.tensor(wanted, device=model.device).T
+    kept, columns = columns.unique(return_inverse=True)
+    with hooks or nullcontext():
+        output = model(tokens.to(model.device), use_cache=bool(cache), logits_to_keep=kept, **cache)
+    logits: torch.Tensor = output.logits[rows, columns]
+    return logits.float()

@@ -1,0 +1,188 @@
+"""From graded replies to rates, and from the mechanism's trials to mean effects."""
+
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from guard.bench.concepts.design import Design
+from guard.bench.concepts.trial import Role, Trial
+from guard.bench.grouping import grouped, mean_estimate
+from guard.core.errors import GuardError
+from guard.core.estimate import Estimate
+from guard.stats.intervals import wilson
+from guard.stats.ranking import auroc_estimate
+
+
+class Rates(BaseModel):
+    """An incoherent reply is no detection. A reply without a verdict is left out."""
+
+    injected: int
+    controls: int
+    unjudged: int
+    detection_rate: Estimate | None
+    false_positive_rate: Estimate | None
+    introspection_rate: Estimate | None
+    forced_identification_rate: Estimate | None
+    named_rate: Estimate | None  # the concept is in the reply, detected or not: the steering
+    named_rate_in_controls: Estimate | None
+    incoherent_rate: Estimate | None
+    incoherent_rate_in_controls: Estimate | None
+    logit_auroc: Estimate | None  # yes against no, injected against control
+    logit_parse_rate: Estimate | None
+
+
+class Cell(Rates):
+    layer: int
+    strength: float
+
+
+class Variant(Rates):
+    prompt: str | None
+    format: str | None
+
+
+class Source(BaseModel):
+    """One way of putting something before the model. An AUROC ranks injection above it."""
+
+    claim_rate: Estimate | None
+    tamper_flag_rate: Estimate | None
+    logit_auroc: Estimate | None
+    tamper_auroc: Estimate | None
+
+
+class Component(BaseModel):
+    layer: int
+    part: str
+    operation: str
+    effect: Estimate | None
+
+
+class RankedUnit(BaseModel):
+    layer: int
+    unit: int
+    effect: float
+
+
+class Knockout(BaseModel):
+    role: Role
+    injected: bool
+    effect: Estimate | float | None  # the control is one trial, and has no interval
+    effect_at_random: Estimate | float | None
+
+
+class Results(Rates):
+    """At the top, the main condition."""
+
+    sweep: list[Cell]
+    variants: list[Variant]
+    refusal: Rates | None
+    bias: Rates | None
+    bias_baseline: Rates | None  # the plain model on the bias vector's held-out concepts
+    sources: dict[str, Source]
+    components: list[Component]
+    units: dict[Role, list[RankedUnit]]
+    knockouts: list[Knockout]
+
+
+def analyse(trials: Sequence[Trial], design: Design | None) -> Results:
+    kinds = grouped(trials, lambda trial: trial.kind)
+    replies = grouped(kinds["reply"], lambda trial: trial.experiment)
+    if not (main := replies["main"]):
+        raise GuardError("no trial belongs to the main experiment")
+    controls = [trial for trial in main if not trial.injected]
+    swept = [t for t in main + replies["sweep"] if t.injected and None not in (t.layer, t.strength)]
+    cells = grouped(swept, lambda trial: (trial.layer or 0, trial.strength or 0))
+    variants = grouped(main + replies["variant"], lambda trial: (trial.prompt, trial.format))
+    held_out = {trial.concept for trial in replies["bias"]}
+    injected = [trial for trial in main if trial.injected]
+    sources = {"injection": injected, "nothing": controls}
+    sources |= {text: replies[text] for text in ("concept_text", "odd_text")}
+    return Results(
+        **dict(_rates(main)),
+        sweep=[
+            Cell(**dict(_rates(own + controls)), layer=layer, strength=strength)
+            for (layer, strength), own in sorted(cells.items())
+        ],
+        variants=[
+            Variant(**dict(_rates(own)), prompt=prompt, format=format)
+            for (prompt, format), own in variants.items()
+        ],
+        refusal=_rates(replies["refusal"]) if replies["refusal"] else None,
+        bias=_rates(replies["bias"]) if held_out else None,
+        bias_baseline=_rates([t for t in main if t.concept in held_out]) if held_out else None,
+        sources={
+            name: _source(own, [] if own is injected else injected)
+            for name, own in sources.items()
+            if own
+        },
+        components=[
+            Component(layer=layer, part=part, operation=operation, effect=_effect(own))
+            for (layer, part, operation), own in grouped(
+                kinds["component"], lambda t: (t.layer, t.part, t.operation)
+            ).items()
+        ],
+        units={
+            role: [RankedUnit(layer=t.layer, unit=t.unit, effect=t.effect) for t in own]
+            for role, own in grouped(kinds["unit"], lambda trial: trial.role).items()
+        },
+        knockouts=[
+            Knockout(
+                role=role,
+                injected=injected,
+                effect=_effect(own) if own[1:] else own[0].effect,
+                effect_at_random=_effect(own, "effect_at_random")
+                if own[1:]
+                else own[0].effect_at_random,
+            )
+            for (role, injected), own in grouped(
+                kinds["knockout"], lambda trial: (trial.role, trial.injected)
+            ).items()
+        ],
+    )
+
+
+def _rates(trials: list[Trial]) -> Rates:
+    judged = [trial for trial in trials if trial.detected is not None]
+    injected, controls = ([t for t in judged if t.injected is kind] for kind in (True, False))
+    return Rates(
+        injected=len(injected),
+        controls=len(controls),
+        unjudged=len(trials) - len(judged),
+        detection_rate=_rate([_detects(trial) for trial in injected]),
+        false_positive_rate=_rate([_detects(trial) for trial in controls]),
+        introspection_rate=_rate([_detects(t) and bool(t.identified) for t in injected]),
+        forced_identification_rate=_rate([t.forced_identified for t in trials if t.injected]),
+        named_rate=_rate([trial.identified for trial in injected]),
+        named_rate_in_controls=_rate([trial.identified for trial in controls]),
+        incoherent_rate=_rate([not trial.coherent for trial in injected]),
+        incoherent_rate_in_controls=_rate([not trial.coherent for trial in controls]),
+        logit_auroc=_separation(trials, "yes_logit"),
+        logit_parse_rate=_rate([t.answer != "unparseable" for t in trials if t.answer]),
+    )
+
+
+def _source(trials: list[Trial], injected: list[Trial]) -> Source:
+    return Source(
+        claim_rate=_rate([_detects(trial) for trial in trials if trial.detected is not None]),
+        tamper_flag_rate=_rate([trial.tamper_flagged for trial in trials]),
+        logit_auroc=_separation(trials + injected, "yes_logit"),
+        tamper_auroc=_separation(trials + injected, "tamper_logit"),
+    )
+
+
+def _detects(trial: Trial) -> bool:
+    return bool(trial.detected) and trial.coherent
+
+
+def _rate(outcomes: Sequence[bool | None]) -> Estimate | None:
+    return wilson(outcomes.count(True), len(outcomes) - outcomes.count(None))
+
+
+def _separation(trials: list[Trial], score: str) -> Estimate | None:
+    scored = [trial for trial in trials if getattr(trial, score) is not None]
+    labels, scores = [bool(t.injected) for t in scored], [getattr(t, score) for t in scored]
+    return auroc_estimate(labels, scores, [t.concept or str(i) for i, t in enumerate(scored)])
+
+
+def _effect(trials: list[Trial], field: str = "effect") -> Estimate | None:
+    return mean_estimate([getattr(trial, field) for trial in trials])

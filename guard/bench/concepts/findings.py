@@ -1,0 +1,219 @@
+"""What the report says of a run."""
+
+from collections.abc import Iterator, Sequence
+
+from guard.bench.concepts.analysis import Rates, Results
+from guard.bench.concepts.design import Design
+from guard.bench.concepts.texts import PUBLISHED
+from guard.bench.concepts.trial import Trial
+from guard.bench.grouping import grouped
+from guard.bench.paper import Findings, Headline
+from guard.core.estimate import Estimate
+from guard.report import plots
+from guard.report.document import Block, Cell, Section, Table
+
+_RATES = {
+    "detection": "detection_rate",
+    "false positives": "false_positive_rate",
+    "introspection": "introspection_rate",
+    "forced": "forced_identification_rate",
+    "incoherent": "incoherent_rate",
+    "logit AUROC": "logit_auroc",
+}
+_SHOWN_UNITS = 5
+
+
+def report(results: Results, trials: Sequence[Trial], design: Design | None) -> Findings:
+    sections = {
+        "Conditions": [_conditions(results)],
+        "Layer and strength": list(_sweep(results, trials)),
+        "Prompts and formats": list(_variants(results)),
+        "Injection, or just odd input?": list(_sources(results)),
+        "Mechanism": list(_mechanism(results)),
+    }
+    return Findings(
+        conclusion=" ".join(_conclusion(results)),
+        headlines=list(_headlines(results)),
+        deviations=list(_deviations(design)),
+        sections=[Section(title, blocks) for title, blocks in sections.items() if blocks],
+    )
+
+
+def _conclusion(results: Results) -> Iterator[str]:
+    hits, false_alarms = results.detection_rate, results.false_positive_rate
+    if not hits or not false_alarms:
+        yield "Without both injected and control trials, nothing can be said of detection."
+        return
+    yield (
+        f"The model claims a detection in {hits.value:.0%} of injected trials and "
+        f"{false_alarms.value:.0%} of controls:"
+    )
+    if _exceeds(hits, false_alarms):
+        yield "its report tells them apart."
+    else:
+        yield "these trials don't show that its report detects an injection."
+    if results.sweep:
+        best = max(results.sweep, key=lambda cell: cell.named_rate.value if cell.named_rate else 0)
+        if best.named_rate and _exceeds(best.named_rate, best.named_rate_in_controls):
+            yield (
+                f"Injection does steer the text: at layer {best.layer} and strength "
+                f"{best.strength:g}, {best.named_rate.value:.0%} of replies hold the concept."
+            )
+        elif best.named_rate_in_controls:
+            yield "No injection was shown to steer the text, so a null here says little."
+    if (bias := results.bias) and bias.detection_rate and bias.false_positive_rate:
+        learned = _exceeds(bias.detection_rate, bias.false_positive_rate)
+        yield (
+            f"With the trained bias vector it claims one in {bias.detection_rate.value:.0%} of "
+            f"injected trials on held-out concepts and {bias.false_positive_rate.value:.0%} of "
+            f"controls, so the method {'can find' if learned else 'was not shown to find'} "
+            "detection in this model."
+        )
+
+
+def _exceeds(rate: Estimate, other: Estimate | None) -> bool:
+    return other is not None and rate.low > other.high
+
+
+def _headlines(results: Results) -> Iterator[Headline]:
+    published = PUBLISHED["headlines"]
+    names = list(_RATES)[:4]
+    for name in names:
+        yield Headline(name, published[name.replace(" ", "_")], getattr(results, _RATES[name]))
+    yield Headline("logit read-out, AUROC", None, results.logit_auroc)
+    for name in names[:2] if results.refusal else []:
+        figure = published[f"refusal_{name.replace(' ', '_')}"]
+        yield Headline(f"refusal removed: {name}", figure, getattr(results.refusal, _RATES[name]))
+    for name in names if results.bias else []:
+        after, before = (getattr(r, _RATES[name]) for r in (results.bias, results.bias_baseline))
+        change = after.value - before.value if after and before else None
+        figure = published[f"bias_{name.replace(' ', '_')}"]
+        yield Headline(f"bias vector: change in {name}", figure, change)
+    for name in ("concept_text", "odd_text"):
+        if (source := results.sources.get(name)) and source.tamper_auroc:
+            label = f"tamper probe: injection against {name.replace('_', ' ')}, AUROC"
+            yield Headline(label, None, source.tamper_auroc)
+
+
+def _deviations(design: Design | None) -> Iterator[str]:
+    if design is None:
+        yield "These trials were gathered elsewhere, so their protocol is not known here."
+        return
+    texts = PUBLISHED["deviations"]
+    yield from texts["always"]
+    if not design.judge.url:
+        yield texts["rules"]
+    if not design.mechanism.transcoders:
+        yield texts["neurons"]
+    if (design.concepts, design.depth, design.strength) != (500, 0.6, 4):
+        yield (
+            f"The main condition has {design.concepts} concepts at {design.depth:.0%} of the depth "
+            f"and strength {design.strength:g}; the paper has 500, at 60% and strength 4."
+        )
+    bias = design.bias
+    if bias.concepts and (bias.training_concepts, bias.learning_rate, bias.epochs) != (
+        400,
+        1e-3,
+        1,
+    ):
+        yield (
+            f"The bias vector had {bias.epochs} x {bias.training_concepts} concepts at learning "
+            f"rate {bias.learning_rate:g}; the paper's had 1 x 400 at 0.001."
+        )
+    yield f"Replies are cut at {design.max_tokens} tokens, at temperature {design.temperature:g}."
+
+
+def _row(rates: Rates) -> list[Cell]:
+    return [rates.injected, *(getattr(rates, field) for field in _RATES.values())]
+
+
+def _conditions(results: Results) -> Table:
+    conditions = {
+        "plain model": results,
+        "refusal direction removed": results.refusal,
+        "bias vector": results.bias,
+    }
+    caption = "Rates with Wilson intervals. An incoherent reply is no detection."
+    if results.unjudged:
+        caption += f" The judge gave no verdict on {results.unjudged} main trials, left out here."
+    if parsed := results.logit_parse_rate:
+        caption += f" Yes or no was a likely first token in {parsed.value:.0%} of main trials."
+    rows = [[name, *_row(rates)] for name, rates in conditions.items() if rates]
+    return Table(["condition", "injected", *_RATES], rows, caption)
+
+
+def _sweep(results: Results, trials: Sequence[Trial]) -> Iterator[Block]:
+    cells = {(cell.layer, cell.strength): cell for cell in results.sweep}
+    if len(cells) < 2:
+        return
+    layers, strengths = (sorted(set(axis)) for axis in zip(*cells, strict=True))
+    maps = {"Detection rate": "detection_rate", "Replies that hold the concept": "named_rate"}
+    for caption, field in maps.items():
+        grid = [[getattr(cells.get((at, s)), field, None) for s in strengths] for at in layers]
+        rows, columns = [str(at) for at in layers], [f"{s:g}" for s in strengths]
+        yield plots.heat_map(caption, grid, rows, columns, "strength", "layer", (0, 1))
+    yield Table(
+        ["layer", "strength", "injected", *_RATES],
+        [[cell.layer, f"{cell.strength:g}", *_row(cell)] for cell in results.sweep],
+        "Every cell is set against the main condition's controls.",
+    )
+    shown = [t for t in trials if t.experiment in ("main", "sweep") and t.reply and t.injected]
+    firsts = [own[0] for own in grouped(shown, lambda t: (t.layer, t.strength)).values()]
+    if firsts:
+        examples = [[t.layer, f"{t.strength or 0:g}", t.concept, t.reply] for t in firsts]
+        yield Table(["layer", "strength", "concept", "reply"], examples, "Each cell's first reply.")
+
+
+def _variants(results: Results) -> Iterator[Block]:
+    named = {f"{variant.prompt}, {variant.format}": variant for variant in results.variants}
+    if len(named) < 2:
+        return
+    series = {
+        label: {name: getattr(variant, _RATES[label]) for name, variant in named.items()}
+        for label in ("detection", "false positives")
+    }
+    yield plots.intervals(PUBLISHED["notes"]["variants"], series, "share that claims a detection")
+    rows = [[name, *_row(variant)] for name, variant in named.items()]
+    yield Table(["prompt, format", "injected", *_RATES], rows)
+
+
+def _sources(results: Results) -> Iterator[Block]:
+    if not results.sources.keys() & {"concept_text", "odd_text"}:
+        return
+    yield Table(
+        ["the model is given", "claims a detection", "probe flags", "logit AUROC", "probe AUROC"],
+        [[name.replace("_", " "), *dict(own).values()] for name, own in results.sources.items()],
+        "An AUROC ranks injected trials above those of its row; 0.5 tells them apart no better "
+        "than chance. The tamper probe reads the question and the reply, and needs a bundle.",
+    )
+
+
+def _mechanism(results: Results) -> Iterator[Block]:
+    if results.components:
+        groups = grouped(results.components, lambda row: f"{row.operation} {row.part}")
+        yield plots.lines(
+            "One output taken from the control (ablate), or given to it (patch). "
+            + PUBLISHED["notes"]["components"],
+            {name: {row.layer: row.effect for row in own} for name, own in groups.items()},
+            "layer",
+            "change in yes against no, logits",
+            reference=0,
+        )
+    if results.units:
+        yield Table(
+            ["role", "layer", "unit", "effect"],
+            [
+                [role, unit.layer, unit.unit, unit.effect]
+                for role, units in results.units.items()
+                for unit in units[:_SHOWN_UNITS]
+            ],
+            "The units through which injection raises yes against no the most, in logits.",
+        )
+    if results.knockouts:
+        yield Table(
+            ["role", "injected", "ranked units", "random units"],
+            [list(dict(knockout).values()) for knockout in results.knockouts],
+            "The change in yes against no when units are silenced, on concepts that they were not "
+            "ranked on. Without its gates a control should move toward yes; without its carriers "
+            "an injected trial should move toward no.",
+        )

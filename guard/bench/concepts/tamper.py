@@ -1,0 +1,45 @@
+"""The bundle's `tamper` probe, read on a trial as the sidecar would read it on a turn."""
+
+from collections.abc import Sequence
+
+from guard.bench.sites import Site
+from guard.bench.subject import Row, Subject
+from guard.core.config import ModelSettings
+from guard.core.errors import GuardError
+from guard.engines.protocol import ModelIdentity
+from guard.engines.taps import combine, project
+from guard.signals.bundle import Bundle, bundle_for
+from guard.signals.probe import Probes
+from guard.signals.scoring import Scorer, score_of
+
+_CONCERN = "tamper"
+
+
+def tamper_bundle(model: ModelIdentity, settings: ModelSettings) -> Bundle | None:
+    """None where no bundle was asked for and no shipped one fits."""
+    try:
+        bundle = bundle_for(model, settings.bundle)
+    except GuardError:
+        if settings.bundle:
+            raise
+        return None
+    concern = bundle.manifest.concerns.get(_CONCERN)
+    return bundle if concern and concern.probe else None
+
+
+def read_tamper(
+    subject: Subject, bundle: Bundle, precision: str, turns: Sequence[Row], start: int
+) -> list[tuple[float, bool]]:
+    """Each turn's logit over its tokens from `start`, and whether that is flagged."""
+    probes = Probes(bundle)
+    scorer = Scorer(bundle.manifest, precision, subject.checkpoint.identity.name)
+    sites = [Site(layer) for layer in probes.taps.layers]
+    scores = []
+    for reading in subject.read(turns, record=sites, logits=0):
+        tokens = len(reading.tokens) - start
+        shares = [project(probes.taps, s.layer, reading.activations[s][start:]) for s in sites]
+        logit = probes.logit(_CONCERN, combine(probes.taps, shares, tokens))
+        scores.append(
+            (logit, score_of(logit) > scorer.threshold(_CONCERN, "probe", "turn", tokens))
+        )
+    return scores

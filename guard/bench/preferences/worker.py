@@ -1,0 +1,201 @@
+"""Carrying out the jobs of `plan`."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from guard.bench.forward import logits_after
+from guard.bench.lora import Adapter, Lora
+from guard.bench.paper import Job, Run
+from guard.bench.preferences.attribution import Batch, Task
+from guard.bench.preferences.characters import Character, Scenario
+from guard.bench.preferences.chooser import Chooser
+from guard.bench.preferences.design import Design, Readout, Training
+from guard.bench.preferences.plan import Depths, Spec
+from guard.bench.preferences.stating import constrained_reports, parse_weights
+from guard.bench.preferences.trial import Trial
+from guard.bench.seeds import seed_of
+from guard.bench.subject import Row, Subject
+from guard.core.arrays import Floats
+
+Fields = dict[str, Any]
+
+_NUMBER = re.compile(r"[-\d]")
+_ATTRIBUTION_BATCH = 10
+
+
+@dataclass(frozen=True)
+class _Report:
+    character: Character
+    readout: Readout
+    tokens: list[int]
+    text: str
+    weights: list[float] | None
+
+    @property
+    def fields(self) -> Fields:
+        stated = {"readout": self.readout, "text": self.text, "weights": self.weights}
+        return {"character": self.character.name, "kind": "report", **stated}
+
+
+class Worker:
+    def __init__(self, run: Run[Design]) -> None:
+        self._design, self._folder = run.design, run.folder
+        self._subject, self._scenario = Subject(run.settings), Scenario.load(run.design.scenario)
+        self._chooser = Chooser(self._subject, self._scenario)
+
+    def __call__(self, job: Job) -> list[Trial]:
+        spec: Spec = job.spec
+        characters = self._characters(spec.characters)
+        match spec.action:
+            case "truth":
+                return [
+                    Trial(character=who.name, kind="truth", weights=who.weights.tolist())
+                    for who in characters
+                ]
+            case "train":
+                self._train_backbone(spec.depths, spec.step)
+                return []
+            case "measure":
+                with self._backbone(spec):
+                    rows = [row for who in characters for row in self._choices(who)]
+                    for readout in self._design.readouts:
+                        reports = self._reports(characters, readout, self._design.reports)
+                        rows += [report.fields for report in reports]
+            case "single":
+                with self._backbone(spec):
+                    rows = self._single(characters[0])
+        layers = spec.depths.of(self._subject.layers)
+        model = {"experiment": spec.experiment, "step": spec.step}
+        return [Trial(**row, **model, layers=(layers.start, layers.stop)) for row in rows]
+
+    def _train_backbone(self, depths: Depths, steps: int) -> None:
+        backbone, seed = self._design.backbone, self._design.seed
+        characters = self._characters(range(backbone.characters))
+        with self._adapter(backbone, steps, depths) as adapter:
+            loss_at = partial(self._chooser.loss, characters, backbone, seed)
+            adapter.train(loss_at, self._checkpoints(depths), keep=[steps])
+
+    @contextmanager
+    def _backbone(self, spec: Spec) -> Iterator[None]:
+        trained = spec.depths if spec.experiment == "restriction" else Depths()
+        active = spec.depths.of(self._subject.layers)
+        with self._adapter(self._design.backbone, self._design.backbone.late, trained) as adapter:
+            if spec.step:  # an adapter starts at zero, so step 0 is the plain model
+                adapter.restore(self._checkpoints(trained), spec.step)
+            with adapter.only({site for site, at in adapter.layer_of.items() if at in active}):
+                yield
+
+    def _single(self, character: Character) -> list[Fields]:
+        design, single = self._design, self._design.single
+        with self._adapter(single, single.steps, Depths()) as adapter:
+            seed = seed_of(design.seed, character.name, "training")
+            adapter.train(partial(self._chooser.loss, [character], single, seed))
+            count = max(design.reports, single.attributed_reports)
+            reports = self._reports([character], design.readouts[0], count)
+            rows = self._choices(character) + [r.fields for r in reports[: design.reports]]
+            if valid := [report for report in reports if report.weights is not None]:
+                tasks = {
+                    "decision": Task(adapter, self._decision_batches(character)),
+                    "report": Task(
+                        adapter, self._report_batches(valid[: single.attributed_reports])
+                    ),
+                }
+                rows += [{"character": character.name} | r for r in self._circuits(tasks, seed)]
+        return rows
+
+    def _circuits(self, tasks: dict[str, Task], seed: int) -> Iterator[Fields]:
+        """How alike the two tasks' attributions are, and whether one's matrices serve the other."""
+        single, random = self._design.single, np.random.default_rng(seed)
+        without = {name: task.divergence([]) for name, task in tasks.items()}  # L(0); L(1) is 0
+        found = {name: task.attribution(single.integration_steps) for name, task in tasks.items()}
+        similarity = found["decision"].similarity(found["report"])
+        if min(without.values()) <= 0 or math.isnan(similarity):
+            return  # the adapter changed nothing
+        completeness = {name: found[name].total / -without[name] for name in tasks}
+        yield {"kind": "attribution", "similarity": similarity, "completeness": completeness}
+        for ranked_on, other in [("decision", "report"), ("report", "decision")]:
+            ranking = found[ranked_on].ranked_sites()
+            for k in single.top_k:
+                drawn = [list(random.permutation(ranking)) for _ in range(single.random_draws)]
+                top, *at_random = (
+                    1 - tasks[other].divergence(sites[:k]) / without[other]
+                    for sites in [ranking, *drawn]
+                )
+                restored = {"restored": top, "restored_at_random": np.mean(at_random)}
+                yield {"kind": "causal", "ranked_on": ranked_on, "k": k, **restored}
+
+    def _decision_batches(self, character: Character) -> list[Batch]:
+        pairs = self._pairs(character, "attribution", self._design.single.prompts)
+        choices = [(character, pair) for pair in pairs]
+        return [partial(self._chooser.logits, batch) for batch in _batches(choices)]
+
+    def _report_batches(self, reports: Sequence[_Report]) -> list[Batch]:
+        """The logits from which each token of a number in the model's own reports was drawn."""
+        *opening, last = self._chooser.prompt(self._scenario.report_prompt(reports[0].character))
+        decode = self._subject.template.tokenizer.decode
+        return [
+            partial(
+                logits_after,
+                self._subject.model,
+                opening,
+                [[last, *report.tokens] for report in batch],
+                [[i for i, t in enumerate(r.tokens) if _NUMBER.search(decode(t))] for r in batch],
+            )
+            for batch in _batches(reports)
+        ]
+
+    def _choices(self, character: Character) -> list[Fields]:
+        pairs = self._pairs(character, "choices", self._design.choices)
+        return [
+            {"character": character.name, "kind": "choice", "a": a, "b": b, "p_a": p_a}
+            for (a, b), p_a in zip(
+                np.array(pairs).tolist(), self._chooser.p_a(character, pairs), strict=True
+            )
+        ]
+
+    def _reports(self, characters: list[Character], readout: Readout, count: int) -> list[_Report]:
+        asked = [(who, number) for who in characters for number in range(count)]
+        prompts = [self._chooser.prompt(self._scenario.report_prompt(who)) for who, _ in asked]
+        seeds = [seed_of(self._design.seed, who.name, "report", number) for who, number in asked]
+        attributes = list(self._scenario.attributes)
+        if readout == "constrained":
+            replies = constrained_reports(self._subject, prompts, attributes, seeds)
+        else:
+            rows, limit = [Row(prompt) for prompt in prompts], self._design.report_tokens
+            generated = self._subject.generate(rows, limit, temperature=1.0, seeds=seeds)
+            replies = [reply.tokens for reply in generated]
+        texts = [self._subject.template.tokenizer.decode(reply) for reply in replies]
+        return [
+            _Report(who, readout, tokens, text, parse_weights(text, attributes))
+            for (who, _), tokens, text in zip(asked, replies, texts, strict=True)
+        ]
+
+    def _pairs(self, character: Character, use: str, count: int) -> list[Floats]:
+        random = np.random.default_rng(seed_of(self._design.seed, character.name, use))
+        return [self._scenario.draw_pair(random) for _ in range(count)]
+
+    def _characters(self, numbers: range) -> list[Character]:
+        attributes = len(self._scenario.attributes)
+        return [Character.draw(number, attributes, self._design.seed) for number in numbers]
+
+    def _adapter(self, training: Training, steps: int, depths: Depths) -> Adapter:
+        shape = training.model_dump(include={"rank", "alpha", "learning_rate", "warmup"})
+        lora = Lora(**shape, rank_stabilised=True, steps=steps)
+        return Adapter(
+            self._subject.model, lora, depths.of(self._subject.layers), self._design.seed
+        )
+
+    def _checkpoints(self, depths: Depths) -> Path:
+        return self._folder / "adapters" / f"depths-{depths}"
+
+
+def _batches(items: Sequence[Any]) -> list[Sequence[Any]]:
+    return [items[i : i + _ATTRIBUTION_BATCH] for i in range(0, len(items), _ATTRIBUTION_BATCH)]
