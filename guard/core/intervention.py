@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal, Self, cast, get_args
+from typing import Literal, Self, get_args
 
 from guard.core.arrays import Floats
 from guard.core.errors import GuardError
@@ -25,7 +25,7 @@ class Intervention:
         try:
             layer, operator, dose = text.split(":")
             if int(layer) >= 0 and operator in OPERATORS and 0 <= float(dose) < math.inf:
-                return cls(int(layer), cast(Operator, operator), float(dose))
+                return cls(int(layer), operator, float(dose))
         except ValueError:
             pass
         raise GuardError(

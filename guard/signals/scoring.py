@@ -51,7 +51,7 @@ def score_of(logit: float) -> float:
 
 def combined_logit(combination: Combination, probe: float, classifier: float) -> float:
     probe, classifier = np.clip([probe, classifier], -LOGIT_LIMIT, LOGIT_LIMIT)
-    return combination.probe * probe + combination.classifier * classifier + combination.bias
+    return float(combination.probe * probe + combination.classifier * classifier + combination.bias)
 
 
 class Scorer:
