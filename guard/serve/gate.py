@@ -6,7 +6,7 @@ import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from guard.core.config import ServeSettings
 from guard.serve.access import Keys
@@ -14,6 +14,8 @@ from guard.serve.failures import Failure, Reason, Refused, failure_of
 
 if TYPE_CHECKING:
     from guard.monitor.monitor import Monitor
+
+State = Literal["starting", "ready", "draining", "broken"]
 
 # A client's id goes into headers and logs, so only a plain one is taken.
 _PLAIN_ID = re.compile(r"[A-Za-z0-9._:/+=-]{1,128}")
@@ -27,7 +29,8 @@ class Gate:
     def __init__(self, settings: ServeSettings, keys: Keys) -> None:
         self.settings = settings
         self.keys = keys
-        self.state = "starting"
+        self.state: State = "starting"
+        self.model = ""
         self.refusals: Counter[Reason] = Counter()
         self._monitor: Monitor | None = None
         self._cutoffs: set[asyncio.Timeout] = set()  # one for each request that is inside
@@ -36,10 +39,11 @@ class Gate:
 
     def open(self, monitor: "Monitor") -> None:
         self._monitor, self.state = monitor, "ready"
+        self.model = monitor.describe().model
 
-    def close(self, grace: float) -> None:
+    def close(self, grace: float, state: State = "draining") -> None:
         """Admit no one else, and end whatever is still inside after `grace` seconds."""
-        self._monitor, self.state = None, "draining"
+        self._monitor, self.state = None, state
         for cutoff in self._cutoffs:
             if not cutoff.expired():
                 cutoff.reschedule(asyncio.get_running_loop().time() + grace)

@@ -74,7 +74,7 @@ class GrpcDoor:
         await self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
 
-    async def announce_drain(self) -> None:
+    async def announce_closing(self) -> None:
         await self._health.enter_graceful_shutdown()
 
     async def stop(self) -> None:

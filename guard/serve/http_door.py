@@ -50,7 +50,7 @@ class HttpDoor:
 
     async def _chat(self, exchange: Exchange, monitor: "Monitor") -> None:
         request = await self._read(exchange)
-        bodies = ChatBodies(request, exchange.id, monitor.engine.info.speaker)
+        bodies = ChatBodies(request, exchange.id, self._gate.model)
 
         async def whole() -> None:
             await exchange.reply(bodies.whole(await monitor.chat(request, exchange.id)))
@@ -76,7 +76,7 @@ class HttpDoor:
         if upstreams := getattr(monitor, "models", None):
             await exchange.reply(await upstreams())
         else:
-            await exchange.reply(model_list(monitor.engine.info.speaker, self._started))
+            await exchange.reply(model_list(self._gate.model, self._started))
 
     async def _read(self, exchange: Exchange) -> ChatRequest:
         async with self._gate.waiting_for_client():
@@ -84,7 +84,8 @@ class HttpDoor:
         return checked_request(decode_json(body), self._gate.settings)
 
     async def _healthz(self, _: Request) -> Response:
-        return PlainTextResponse("alive\n")
+        broken = self._gate.state == "broken"
+        return PlainTextResponse("broken\n", 503) if broken else PlainTextResponse("alive\n")
 
     async def _readyz(self, _: Request) -> Response:
         state = self._gate.state

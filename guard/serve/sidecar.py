@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 from guard.core.config import ModelSettings, MonitorSettings, ServeSettings
 from guard.core.errors import GuardError
 from guard.serve.access import Address, Keys, Tls
-from guard.serve.gate import Gate
+from guard.serve.gate import Gate, State
 from guard.serve.grpc_door import GrpcDoor
 from guard.serve.http_door import HttpDoor
 from guard.serve.http_listener import http_listener
@@ -87,6 +87,7 @@ class Sidecar:
             self.gate.open(self.monitor)
             await self._grpc_door.start()
             stack.push_async_callback(self._drain)
+            stack.push_async_callback(_cancel, asyncio.create_task(self._watch_engine()))
             self._running = stack.pop_all()
         return self
 
@@ -156,10 +157,20 @@ class Sidecar:
             self.monitor.subscribe(turn_log.write)
 
     async def _drain(self) -> None:
-        self.gate.close(self.settings.drain_timeout)
-        await self._grpc_door.announce_drain()
+        await self._close_gate("draining")
         await self.gate.emptied()
         await self.monitor.drain()
+
+    async def _watch_engine(self) -> None:
+        """Only a restart mends an engine that has died, so liveness fails as well as readiness."""
+        while not (fault := self.monitor.engine.fault):  # noqa: ASYNC110  engines only keep a note
+            await asyncio.sleep(0.5)
+        log.error("the engine is broken, so the server needs a restart: %s", fault)
+        await self._close_gate("broken")
+
+    async def _close_gate(self, state: State) -> None:
+        self.gate.close(self.settings.drain_timeout, state)
+        await self._grpc_door.announce_closing()
 
 
 async def _load(settings: ServeSettings) -> "Monitor":
