@@ -1,0 +1,105 @@
+"""`guard train`: a bundle for a model."""
+
+import asyncio
+import json
+import logging
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from guard.cli.flags import Json, with_settings
+from guard.core.config import ModelSettings, UpstreamSettings
+from guard.core.errors import GuardError
+
+if TYPE_CHECKING:
+    from guard.training.corpus import Corpus
+    from guard.training.recipe import Recipe
+    from guard.training.trainer import Trained
+
+log = logging.getLogger(__name__)
+
+_REPORT = "report.html"
+
+
+class TrainSettings(ModelSettings, UpstreamSettings):
+    pass
+
+
+@with_settings(TrainSettings, leave_out=["bundle", "max_tokens"])
+def command(
+    settings: TrainSettings,
+    out: Annotated[Path, typer.Option(help="The folder to write the bundle to.")],
+    recipe: Annotated[
+        Path | None, typer.Option(help="A recipe in TOML. By default, the shipped one.")
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="A folder of the public data sets, not to download them.")
+    ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Use an eighth of the recipe's rows.")
+    ] = False,
+    seed: Annotated[int | None, typer.Option(help="In place of the recipe's seed.", min=0)] = None,
+    as_json: Json = False,
+) -> None:
+    """Train, calibrate and validate a bundle for a model. A run that was stopped resumes."""
+    from guard.report import html, markdown, terminal
+    from guard.report.document import Section
+    from guard.signals.bundle import CARD, check_destination
+    from guard.training.corpus import build_corpus
+    from guard.training.evaluation_report import answer, summary
+    from guard.training.recipe import Recipe
+
+    check_destination(out)
+    plan = Recipe.load(recipe)
+    plan = plan.model_copy(
+        update={"quick": quick or plan.quick, "seed": plan.seed if seed is None else seed}
+    )
+    trained = asyncio.run(_train(settings, plan, build_corpus(plan, data)))
+    bundle, results = trained.bundle, trained.results
+    try:
+        bundle.save(out, markdown.render(trained.card), {_REPORT: html.render(trained.card)})
+    except OSError as error:
+        raise GuardError(
+            f"can't write the bundle to '{out}': {error.strerror}; the activations are cached, so "
+            "a run with another --out is quick"
+        ) from None
+    for warning in results.warnings:
+        log.warning("%s", warning)
+    for reason, count in results.left_out.items():
+        typer.echo(f"{count} rows left out: {reason}", err=True)
+    if as_json:
+        typer.echo(json.dumps({"bundle": bundle.hash, **bundle.manifest.training}))
+        return
+    terminal.show(
+        *(
+            Section(name, [*summary(concern.evaluation), answer(concern.evaluation)])
+            for name, concern in results.concerns.items()
+        ),
+        f"Wrote {out}. Read {CARD} or {_REPORT} there, and serve it with --bundle {out}",
+    )
+
+
+async def _train(settings: TrainSettings, recipe: "Recipe", corpus: "Corpus") -> "Trained":
+    from guard.cli.progress import stages
+    from guard.engines.loading import load_engine
+    from guard.engines.replay import ReplayEngine
+    from guard.engines.upstream import Upstream
+    from guard.signals.classifier import TextModel, label_head
+    from guard.training.trainer import train
+
+    text_model = TextModel(recipe.classifier.spec, threads=settings.threads or 0)
+    for labels in recipe.classifier.labels.values():
+        label_head(text_model.labels, labels)  # a misspelt label is refused before the long work
+    async with AsyncExitStack() as resources:
+        engine, replay = await load_engine(settings), None
+        resources.push_async_callback(engine.close)
+        if settings.upstream:
+            upstream = await Upstream.connect(settings, engine.info.model)
+            resources.push_async_callback(upstream.client.close)
+            replay = ReplayEngine(engine, upstream)
+        progress, at_once = resources.enter_context(stages()), settings.max_running
+        return await train(
+            recipe, corpus, engine, text_model, progress, at_once=at_once, upstream=replay
+        )

@@ -1,0 +1,136 @@
+"""From a recipe to a bundle: record, fit, calibrate, and test once."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from guard.core.errors import GuardError
+from guard.engines.hosted import HostedEngine
+from guard.engines.protocol import Engine
+from guard.report.document import Page
+from guard.signals.bundle import Bundle
+from guard.signals.classifier import TextModel
+from guard.signals.manifest import Manifest
+from guard.signals.reference import audit_prompts, reference_activations
+from guard.training import tampering
+from guard.training.assessment import Assessment
+from guard.training.card import card
+from guard.training.corpus import Corpus, check_classes
+from guard.training.fitting import Fitted, fit_concern
+from guard.training.long_inputs import long_samples
+from guard.training.questions import balanced, best_wording, gathered, rate_wordings
+from guard.training.recipe import Recipe
+from guard.training.recorder import Progress, Recording
+from guard.training.results import Results
+from guard.training.sample import Sample
+from guard.training.studio import Studio
+
+_REFERENCE_PROMPTS = 4
+
+
+@dataclass(frozen=True)
+class Trained:
+    bundle: Bundle
+    results: Results
+    card: Page
+
+
+async def train(
+    recipe: Recipe,
+    corpus: Corpus,
+    engine: HostedEngine,
+    text_model: TextModel,
+    progress: Progress,
+    *,
+    at_once: int,
+    upstream: Engine | None = None,
+) -> Trained:
+    studio = Studio(recipe, engine, text_model, progress, at_once)
+    samples = _all_samples(recipe, corpus, engine, studio.layers)
+    check_classes(recipe, samples)
+
+    learning = await _record_for_learning(studio, samples)
+    fitted, advance = {}, progress("Fitting probes and heads", len(recipe.concerns))
+    for name in recipe.concerns:
+        fitted[name] = fit_concern(recipe, name, learning, studio.layers, studio.features)
+        advance(1)
+    wordings = {
+        name: rate_wordings(name, spec.questions, [r for r in learning if name in r.sample.labels])
+        for name, spec in recipe.concerns.items()
+    }
+    questions = {name: best_wording(ratings) for name, ratings in wordings.items()}
+    bundle = await _assemble(studio, corpus, fitted, questions)
+
+    assessment = Assessment(studio, bundle, samples, wordings)
+    await assessment.calibrate()
+    await assessment.test({name: fit.shuffled for name, fit in fitted.items()})
+    if upstream:
+        await assessment.add_speaker(upstream)
+
+    left_out = corpus.left_out + Counter({"too long for the model": len(studio.too_long)})
+    results = Results(
+        seed=recipe.seed,
+        quick=recipe.quick,
+        engine=engine.info.engine,
+        precision=engine.info.precision,
+        samples=Counter(sample.split for sample in samples if sample.key not in studio.too_long),
+        left_out=left_out,
+        long_tokens=assessment.long_tokens,
+        layer_sweep={name: fit.layer_sweep for name, fit in fitted.items()},
+        concerns=assessment.results,
+        warnings=assessment.warnings,
+    )
+    manifest = assessment.manifest.model_copy(update={"training": results.model_dump(mode="json")})
+    return Trained(replace(bundle, manifest=manifest), results, card(manifest, assessment.figures))
+
+
+def _all_samples(
+    recipe: Recipe, corpus: Corpus, engine: HostedEngine, layers: Sequence[int]
+) -> list[Sample]:
+    samples, depth = list(corpus.samples), engine.info.model.layers
+    for name in [name for name, spec in recipe.concerns.items() if spec.edits]:
+        samples += tampering.edited_twins(recipe, name, corpus.samples, layers[-1])
+        samples += tampering.sweep(recipe, name, corpus.samples, layers[-1], depth)
+
+    def count(text: str) -> int:
+        return len(engine.checkpoint.template.reply(text))
+
+    return [*samples, *long_samples(recipe, corpus.carriers, count, engine.info.context_length)]
+
+
+async def _record_for_learning(studio: Studio, samples: Sequence[Sample]) -> list[Recording]:
+    recipe = studio.recipe
+    dev = [sample for sample in samples if sample.split == "dev"]
+    questions = gathered(
+        (balanced(labelled, name, recipe.asking(recipe.asked.dev)), spec.questions)
+        for name, spec in recipe.concerns.items()
+        if len(spec.questions) > 1
+        and (labelled := [s for s in dev if name in s.labels and s.has(spec.span)])
+    )
+    learning = [sample for sample in samples if sample.split in ("train", "dev")]
+    recordings = await studio.record("Recording train and dev", learning, questions)
+    try:
+        check_classes(recipe, [r.sample for r in recordings], ("train", "dev"))
+    except GuardError as error:
+        raise GuardError(f"{error}; {len(studio.too_long)} were too long for the model") from None
+    return recordings
+
+
+async def _assemble(
+    studio: Studio, corpus: Corpus, fitted: dict[str, Fitted], questions: dict[str, str | None]
+) -> Bundle:
+    concerns = {
+        name: fit.concern.model_copy(update={"question": questions[name]})
+        for name, fit in fitted.items()
+    }
+    reads_text = any(concern.classifier for concern in concerns.values())
+    manifest = Manifest(
+        model=studio.engine.info.model,
+        classifier=studio.features.model.spec if reads_text else None,
+        concerns=concerns,
+        reference_prompts=audit_prompts()[:_REFERENCE_PROMPTS],
+        data=corpus.sources,
+    )
+    weights = {name: array for fit in fitted.values() for name, array in fit.weights.items()}
+    weights["reference"] = await reference_activations(studio.engine, manifest.reference_prompts)
+    return Bundle(manifest, weights)
