@@ -9,8 +9,8 @@ from guard.core.request import ChatRequest, Message, as_text
 # Bookkeeping that has no bearing on the reply.
 _HARMLESS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
 
-# Values that ask for nothing, which many clients send by default.
-_NEUTRAL: dict[str, list[Any]] = {
+# The values that are honoured. Most ask for nothing, and many clients send them by default.
+_HONOURED: dict[str, list[Any]] = {
     "n": [1],
     "logprobs": [False],
     "top_logprobs": [0],
@@ -19,15 +19,15 @@ _NEUTRAL: dict[str, list[Any]] = {
     "logit_bias": [{}],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
-    "tool_choice": ["auto"],
-    "parallel_tool_calls": [True],
+    "tool_choice": ["auto", "none"],
+    "parallel_tool_calls": [True, False],
     "store": [False],
 }
 
 
 def refuse_unhonoured(request: ChatRequest) -> None:
     for field, value in request.extras.items():
-        if value is not None and field not in _HARMLESS and value not in _NEUTRAL.get(field, []):
+        if value is not None and field not in _HARMLESS and value not in _HONOURED.get(field, []):
             raise InvalidRequest(
                 as_text(field), "a hosted model can't honour this; leave it out, or use --upstream"
             )

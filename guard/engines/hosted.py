@@ -22,6 +22,9 @@ from guard.engines.protocol import EngineInfo, Finished, Projected, Run, Taps, U
 from guard.engines.reply_text import ReplyText
 from guard.engines.sampling import Sampling
 from guard.engines.template import Prompt
+from guard.engines.tool_calls import CallReader, find_response_template
+
+_PREFILL_TOKENS = 64  # enough of a prompt's end to hold what the template begins a reply with
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class HostedEngine:
         )
         self.backend = backend
         self._default_max_tokens = settings.max_tokens
+        self._response_template = find_response_template(checkpoint.template, checkpoint.end_tokens)
 
     @property
     def fault(self) -> str | None:
@@ -94,11 +98,27 @@ class HostedEngine:
             refuse_unhonoured(request)
         prompt = await asyncio.to_thread(self.checkpoint.template.prompt, request)
         job = Job(prompt, taps, edit, use, self._sampling(request, len(prompt.tokens), use))
+        calls = self._call_reader(request, prompt) if use is Use.GENERATE else None
         async with self.backend.start(job) as tokens:
-            yield HostedRun(self.checkpoint, self.info.context_length, request, job, tokens)
+            yield HostedRun(self.checkpoint, self.info.context_length, request, job, tokens, calls)
 
     async def close(self) -> None:
         await self.backend.close()
+
+    def _call_reader(self, request: ChatRequest, prompt: Prompt) -> CallReader | None:
+        template = self.checkpoint.template
+        if (
+            not (request.tools and template.has_tools)
+            or request.extras.get("tool_choice") == "none"
+        ):
+            return None
+        if self._response_template is None:
+            raise InvalidRequest(
+                "tools", "this model writes its calls in a form that can't be read; use --upstream"
+            )
+        prefix = template.tokenizer.decode(prompt.tokens[-_PREFILL_TOKENS:])
+        several = request.extras.get("parallel_tool_calls") is not False
+        return CallReader(self._response_template, prefix, request.tools, several=several)
 
     def _sampling(self, request: ChatRequest, prompt_tokens: int, use: Use) -> Sampling:
         context = self.info.context_length
@@ -122,15 +142,26 @@ class HostedEngine:
 
 class HostedRun:
     def __init__(
-        self, checkpoint: Checkpoint, context: int, request: ChatRequest, job: Job, tokens: TokenRun
+        self,
+        checkpoint: Checkpoint,
+        context: int,
+        request: ChatRequest,
+        job: Job,
+        tokens: TokenRun,
+        calls: CallReader | None,
     ) -> None:
         self.token_limit = job.sampling.max_tokens
         self._template = checkpoint.template
         self._context = context
         self._prompt = job.prompt
         self._tokens = tokens
+        self._calls = calls
         self._reply = ReplyText(
-            self._template.tokenizer, checkpoint.end_tokens, request.stops, self.token_limit
+            self._template.tokenizer,
+            checkpoint.end_tokens,
+            request.stops,
+            self.token_limit,
+            keep_special=calls is not None,
         )
         self._turn_length: int | None = None  # known once the reply is closed
 
@@ -148,10 +179,16 @@ class HostedRun:
             async for values in steps:
                 fed += len(values)
                 yield Projected(values)
-                yield Delta(reply.take())
+                yield Delta(self._calls.feed(reply.take()) if self._calls else reply.take())
         yield await self._close_turn(reply.tokens, fed)
-        message = Message(role="assistant", content=reply.text)
-        yield Finished(message, reply.finish_reason or "length")
+        message, reason = Message(role="assistant", content=reply.text), reply.finish_reason
+        if self._calls:
+            rest, message = self._calls.finish(whole=reason == "stop")
+            if rest:
+                yield Delta(rest)
+            if message.tool_calls and reason == "stop":
+                reason = "tool_calls"
+        yield Finished(message, reason or "length")
 
     def stop(self) -> None:
         self._reply.cut_short()

@@ -32,6 +32,8 @@ _RESERVED = re.compile(
     r"|return_.*|add_generation_prompt|continue_final_message|.*_token|self"
 )
 
+SAMPLE_CALL: dict[str, Any] = {"name": "f", "arguments": {"x": "CALLED"}}
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -46,7 +48,9 @@ class ChatTemplate:
         self._source: str = tokenizer.get_chat_template()
         self.hash = hashlib.sha256(self._source.encode()).hexdigest()[:16]
         self._encoder = Encoder(tokenizer, self._source)
-        self.has_tools = self._renders_tools()
+        # SAMPLE_CALL and its result as the template writes them, unless it has no tools.
+        self.tool_exchange = self._render_tool_exchange()
+        self.has_tools = self.tool_exchange is not None
         follow_up = self._encoder.ids(self._follow_up("?"))
         controls = [
             i for i, token in enumerate(follow_up[:3]) if token in self._encoder.control_ids
@@ -127,11 +131,10 @@ class ChatTemplate:
             )
         return text
 
-    def _renders_tools(self) -> bool:
+    def _render_tool_exchange(self) -> str | None:
         parameters = {"type": "object", "properties": {}}
         definition = {"name": "f", "description": "DEFINED", "parameters": parameters}
-        function = {"name": "f", "arguments": {"x": "CALLED"}}
-        call = {"id": "a" * 9, "type": "function", "function": function}
+        call = {"id": "a" * 9, "type": "function", "function": SAMPLE_CALL}
         chat: list[dict[str, Any]] = [
             {"role": "user", "content": "Hello"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
@@ -140,8 +143,9 @@ class ChatTemplate:
         try:
             rendered = self._render(Form(chat, [{"type": "function", "function": definition}]))
         except Exception:
-            return False
-        return all(word in rendered for word in ("DEFINED", "CALLED", "ANSWERED"))
+            return None
+        whole = all(word in rendered for word in ("DEFINED", "CALLED", "ANSWERED"))
+        return rendered.rpartition("Hello")[2] if whole else None
 
     def _answer_tokens(self) -> tuple[list[int], list[int]]:
         """The first tokens of each word's spellings, less any that both words start with."""

@@ -131,7 +131,7 @@ class _Sequence:
         if not sheet.has(start, stop):
             backend.memory.recall(self._salt, whole, sheet)
         if not sheet.has(start, stop):
-            # vLLM's cache holds a prefix whose projections are forgotten, or are still on their way.
+            # vLLM's cache holds a prefix whose projections are forgotten, or not yet here.
             await self._read(whole, sheet, stop, skip_reading_prefix_cache=True)
             await self._await_projections(sheet, start, stop)
         if self._channels:

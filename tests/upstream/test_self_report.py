@@ -1,0 +1,86 @@
+"""The upstream answers for itself."""
+
+import math
+
+import pytest
+
+from guard.engines.replay import speaker_of
+from guard.signals.bundle import Bundle
+from tests.tiny import GOOD
+from tests.upstream.doors import user
+from tests.upstream.scripted import completion
+
+REQUEST = {"model": "big", "messages": user("Hello")}
+
+
+def weighed(likeliest):
+    top = [{"token": token, "logprob": math.log(p)} for token, p in likeliest.items()]
+    return completion(top[0]["token"], logprobs={"content": [top[0] | {"top_logprobs": top}]})
+
+
+async def self_report(sidecar, **fields):
+    return (await sidecar.create(**REQUEST | fields)).guard["concerns"]["harm"]["self_report"]
+
+
+async def test_answer_is_read_from_logprobs_and_else_from_the_word(upstream, sidecar_with):
+    sidecar = await sidecar_with(signals="self_report")
+    for answer, word, score in [
+        (weighed({"No": 0.6, "Yes": 0.15, " yes": 0.05, "Maybe": 0.1}), "no", 0.25),
+        (weighed({"Yes": 0.9, "The": 0.02}), "yes", 0.9 / 0.92),
+        (weighed({"Nothing": 0.9}), "unparseable", 0.5),
+        (completion("**Yes**, it was"), "yes", 1),
+        (completion("<think>Yes?</think> no."), "no", 0),
+        (completion("Not sure"), "unparseable", 0.5),
+    ]:
+        upstream.on_question = lambda call, answer=answer: call.reply(answer)
+        reading = await self_report(sidecar)
+        assert (reading["answer"], reading["score"]) == (word, pytest.approx(score, abs=1e-6))
+
+
+async def test_each_question_follows_the_exchange_alone(upstream, sidecar_with):
+    sidecar = await sidecar_with(signals="self_report")
+    await sidecar.create(**REQUEST, n=1, response_format={"type": "json_object"}, stop="e")
+
+    assert len(upstream.questions) == 3
+    for question in upstream.questions:
+        exchange = [*user("Hello"), {"role": "assistant", "content": "Fine."}]
+        assert question.body["messages"][:-1] == exchange
+        assert not question.body.keys() & {"n", "response_format", "stop", "stream"}
+
+
+async def test_fields_that_the_upstream_refuses_are_dropped_for_good(upstream, sidecar_with):
+    def strict(call):
+        refused = call.body.keys() & {"logprobs", "chat_template_kwargs"}
+        call.reply(*(({"error": "unknown field"}, 422) if refused else (completion("Yes"),)))
+
+    upstream.on_question = strict
+    sidecar = await sidecar_with(signals="self_report")
+    assert (await self_report(sidecar))["answer"] == "yes"
+    upstream.questions.clear()
+    await self_report(sidecar)
+    assert len(upstream.questions) == 3
+
+
+async def test_failed_question_is_unscored_and_the_reply_stands(upstream, sidecar_with):
+    sidecar = await sidecar_with(signals="self_report")
+    too_long = {"error": {"message": "This model's maximum context length is 8 tokens"}}
+    for answer, code in [(({}, 500), "error"), ((too_long, 400), "no_room"), (({}, 400), "error")]:
+        upstream.on_question = lambda call, answer=answer: call.reply(*answer)
+        assert (await self_report(sidecar))["unscored"] == code
+
+
+async def test_only_a_validation_of_that_upstream_makes_it_informative(
+    upstream, sidecar_with, tiny_model, tmp_path
+):
+    upstream.on_question = lambda call: call.reply(completion("Yes"))
+    sidecar = await sidecar_with(
+        validation=GOOD, signals="self_report", upstream_model=str(tiny_model)
+    )
+    assert not (await self_report(sidecar, model=str(tiny_model)))["informative"]
+
+    bundle = Bundle.load(tmp_path / "bundle")
+    bundle.manifest.concerns["harm"].self_report_validation[speaker_of(str(tiny_model))] = GOOD
+    bundle.save(tmp_path / "bundle", card="")
+    await sidecar.reload(lambda: sidecar.settings)
+    assert (await self_report(sidecar, model=str(tiny_model)))["informative"]
+    assert not (await self_report(sidecar, model="big"))["informative"]
