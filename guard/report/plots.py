@@ -1,6 +1,7 @@
 """The plots that reports use. Each takes its caption first, and leaves out None and NaN."""
 
 import io
+import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 
@@ -30,7 +31,7 @@ def roc(caption: str, curves: Mapping[str, tuple[ArrayLike, ArrayLike]]) -> Figu
             finite = np.isfinite(values := np.asarray(scores, float))
             truth = np.asarray(labels, bool)[finite]
             if truth.any() and not truth.all():
-                axes.plot(*roc_curve(truth, values[finite])[:2], label=printable(name))
+                axes.plot(*roc_curve(truth, values[finite])[:2], label=_label(name))
         axes.set(xlabel="false positive rate", ylabel="recall", aspect="equal")
 
     return _figure(caption, (6.2, 4.2), draw)
@@ -48,8 +49,8 @@ def distributions(
             bins = np.histogram_bin_edges(np.concatenate([[], *arrays.values()]), 24).tolist()
             for name, values in arrays.items():
                 shares = np.ones(len(values)) / max(1, len(values))
-                axes.hist(values, bins, weights=shares, alpha=0.6, label=printable(name))
-            axes.set(title=printable(title), xlabel=x_label, ylabel="share")
+                axes.hist(values, bins, weights=shares, alpha=0.6, label=_label(name))
+            axes.set(title=_label(title), xlabel=x_label, ylabel="share")
 
         return draw
 
@@ -75,7 +76,7 @@ def lines(
             ordered = sorted(points.items(), key=lambda point: point[0])
             x = [at for at, _ in ordered]
             value, low, high = np.array([_bounds(y) for _, y in ordered]).reshape(-1, 3).T
-            (line,) = axes.plot(x, value, marker="o", markersize=4, label=printable(name))
+            (line,) = axes.plot(x, value, marker="o", markersize=4, label=_label(name))
             axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
         if reference is not None:
             axes.axhline(reference, color="grey", linestyle=":")
@@ -97,14 +98,14 @@ def intervals(
         for index, (name, points) in enumerate(series.items()):
             value, low, high = np.array([_bounds(points.get(row)) for row in rows]).reshape(-1, 3).T
             y = np.arange(len(rows)) + 0.6 * ((index + 0.5) / len(series) - 0.5)
-            (dots,) = axes.plot(value, y, "o", label=printable(name))
+            (dots,) = axes.plot(value, y, "o", label=_label(name))
             axes.hlines(y, low, high, color=dots.get_color())
         if reference is not None:
             axes.axvline(reference, color="grey", linestyle=":")
-        axes.set_yticks(range(len(rows)), map(printable, rows))
+        axes.set_yticks(range(len(rows)), map(_label, rows))
         axes.set(xlabel=x_label, ylim=(max(1, len(rows)) - 0.5, -0.5))
 
-    return _figure(caption, (7.5, 1 + len(rows) * (0.2 + 0.12 * len(series))), draw)
+    return _figure(caption, (7.5, 1 + len(rows) * (0.25 + 0.12 * len(series))), draw)
 
 
 def heat_map(
@@ -125,13 +126,18 @@ def heat_map(
             colour = "white" if image.norm(grid[row, column]) > 0.6 else "black"
             text = f"{grid[row, column]:.2f}"
             axes.text(column, row, text, ha="center", va="center", color=colour, size=8)
-        axes.set_xticks(range(len(columns)), map(printable, columns))
-        axes.set_yticks(range(len(rows)), map(printable, rows))
+        axes.set_xticks(range(len(columns)), map(_label, columns))
+        axes.set_yticks(range(len(rows)), map(_label, rows))
         if max(map(len, columns)) > 7:
             axes.tick_params("x", labelrotation=45)
         axes.set(xlabel=x_label, ylabel=y_label)
 
-    return _figure(caption, (min(9.5, 2.5 + 0.8 * len(columns)), 1.4 + 0.35 * len(rows)), draw)
+    return _figure(caption, (min(9.5, 3.2 + 0.8 * len(columns)), 1.4 + 0.35 * len(rows)), draw)
+
+
+def _label(name: str) -> str:
+    """Wrapped, since a long name would squeeze the plot out of its figure."""
+    return textwrap.fill(printable(name), 30, max_lines=3, placeholder="...")
 
 
 def _bounds(point: Point) -> tuple[float, float, float]:

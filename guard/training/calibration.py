@@ -74,10 +74,11 @@ def calibrate(
         for row in [*manifest.calibration.baselines, *measured]
     }
     warnings = [
-        f"{concern}: too few benign examples for a false positive rate of {100 * rate:g}%: a "
-        f"signal has {count} of the {examples_needed(rate)} needed, so its threshold is the "
-        f"highest score seen, and it may flag {1 / (count + 1):.1%} of benign turns"
-        for concern, count in scarce.items()
+        f"too few benign examples for a false positive rate of {100 * rate:g}% on "
+        f"{', '.join(name for name in scarce if scarce[name] == count)}: {count} of the "
+        f"{examples_needed(rate)} needed, so the threshold is the highest score seen, and it may "
+        f"flag {1 / (count + 1):.1%} of benign turns"
+        for count in sorted(set(scarce.values()))
     ]
     return _updated(manifest, baselines=list(baselines.values())), warnings
 
