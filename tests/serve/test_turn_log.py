@@ -58,8 +58,8 @@ def test_a_line_that_a_crash_cut_short_does_not_spoil_the_next(hosting, tmp_path
 def test_a_pipe_that_no_one_reads_holds_up_no_turn(hosting, tmp_path, monkeypatch):
     monkeypatch.setattr(turn_log, "MAX_PENDING_BYTES", 10_000)
     reading, writing = os.pipe()
-    with open(reading) as pipe:
-        with open(writing, "w") as stdout:
+    with os.fdopen(reading) as pipe:
+        with os.fdopen(writing, "w") as stdout:
             monkeypatch.setattr(sys, "stdout", stdout)
             with hosting(log="-", log_text=True, signals="probe") as doors:
                 padded = [HELLO[0] | {"padding": "x" * 30_000}]
