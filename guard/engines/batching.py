@@ -22,6 +22,8 @@ _NO_TAPS = Taps()
 
 
 class BatchingBackend:
+    fault: str | None = None  # a failed step fails only its own request
+
     def __init__(self, runner: Runner, checkpoint: Checkpoint, settings: ModelSettings) -> None:
         self.name = runner.name
         self.context_length = checkpoint.context_length

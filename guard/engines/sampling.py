@@ -1,5 +1,6 @@
 """Choosing the next token."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -30,11 +31,13 @@ class Sampler:
             self._generator.manual_seed(sampling.seed)
 
     def __call__(self, logits: Tensor) -> int:
-        best, token = logits.max(dim=0)
-        if not best.isfinite():
+        # On a CPU, NumPy finds it several times faster. Both count NaN as the largest.
+        values = logits.numpy() if logits.is_cpu else logits
+        token = int(values.argmax())
+        if not math.isfinite(values[token]):
             raise FloatingPointError("the model's logits are not finite")
         if self._sampling.greedy:
-            return int(token)
+            return token
         probabilities = torch.softmax(logits / self._sampling.temperature, dim=0)
         tokens = nucleus(probabilities, self._sampling.top_p)
         cumulative = probabilities[tokens].double().cumsum(dim=0)

@@ -1,6 +1,5 @@
 """Editing and reading the blocks' outputs during one forward pass over packed rows."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 from weakref import WeakKeyDictionary
@@ -28,7 +27,7 @@ class TappedPass:
         ]
         self._edits = [(step.edit, step, rows) for step, rows in self._steps if step.edit]
         self._taps = {step.taps for step in steps}
-        self._read: dict[Taps, list[Tensor]] = defaultdict(list)
+        self._read: dict[int, Tensor] = {}
 
     @property
     def layers(self) -> list[int]:
@@ -46,32 +45,25 @@ class TappedPass:
             if len(touched):
                 index = torch.from_numpy(touched + rows.start).to(hidden.device)
                 hidden[index] = intervene(hidden[index], edit, (touched + step.start).tolist())
-        for taps in self._taps:
-            if layer in taps.layers:
-                self._read[taps].append(project(taps, layer, hidden))
+        if any(layer in taps.layers for taps in self._taps):
+            self._read[layer] = hidden.to(torch.float32, copy=True)
 
     def projections(self) -> list[Floats]:
         """Each step's [tokens, channels]. Only these leave the device."""
-        rows = self._steps[-1][1].stop
-        whole = {taps: combine(taps, self._read[taps], rows) for taps in self._taps}
+        whole = {taps: self._project(taps) for taps in self._taps}
         return [whole[step.taps][rows].copy() for step, rows in self._steps]
 
-
-def project(taps: Taps, layer: int, hidden: Tensor) -> Tensor:
-    """One layer's share of the projection of activations [rows, width], in float32."""
-    if taps.weights is None:
-        return hidden.to(torch.float32, copy=True)
-    weights = _weights_on_device.get(taps)
-    if weights is None or weights.device != hidden.device:
-        weights = torch.tensor(taps.weights, dtype=torch.float32, device=hidden.device)
-        _weights_on_device[taps] = weights
-    return hidden.float() @ weights[taps.layers.index(layer)]
-
-
-def combine(taps: Taps, shares: list[Tensor], rows: int) -> Floats:
-    if len(shares) != len(taps.layers):
-        raise RuntimeError(f"{len(shares)} of {len(taps.layers)} taps were reached")
-    if not shares:
-        return np.empty((rows, 0), np.float32)
-    whole = torch.cat(shares, dim=1) if taps.weights is None else torch.stack(shares).sum(dim=0)
-    return whole.cpu().numpy()
+    def _project(self, taps: Taps) -> Floats:
+        if not taps.layers:
+            return np.empty((self._steps[-1][1].stop, 0), np.float32)
+        if missed := [layer for layer in taps.layers if layer not in self._read]:
+            raise RuntimeError(f"the taps on layers {missed} were not reached")
+        activations = torch.cat([self._read[layer] for layer in taps.layers], dim=1)
+        if taps.weights is None:
+            return activations.cpu().numpy()
+        weights = _weights_on_device.get(taps)
+        if weights is None or weights.device != activations.device:
+            # [channels, layers * width], so that one product serves every layer and concern.
+            stacked = np.concatenate(taps.weights).T.copy()
+            weights = _weights_on_device[taps] = torch.from_numpy(stacked).to(activations)
+        return torch.nn.functional.linear(activations, weights).cpu().numpy()

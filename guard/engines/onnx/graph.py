@@ -60,7 +60,7 @@ def _decoder(scope: "_Scope", model: Any) -> GraphProto:
         ran = _block(on, block, states[-1], [*past, "last_positions", "longest", *rotations])
         skipped = [off.node("Identity", [name]) for name in (states[-1], *past)]
         states.append(f"state.{layer}")
-        branches = {"then_branch": on.graph([], ran), "else_branch": off.graph([], skipped)}
+        branches = {"then_branch": on.graph(ran), "else_branch": off.graph(skipped)}
         scope.add("If", [switches[layer]], [states[-1], *present], **branches)
     scope.add("Concat", states[1:], ["states"], axis=0)
     rows = scope.node("Gather", [scope.reshape(states[-1], -1, width), "logit_rows"])
@@ -73,7 +73,10 @@ def _decoder(scope: "_Scope", model: Any) -> GraphProto:
         helper.make_tensor_value_info("longest", TensorProto.INT32, []),
         *(_floats(past) for past, _ in buffers),
     ]
-    return scope.graph(inputs, ["states", "logits", *(present for _, present in buffers)])
+    graph = scope.graph(["states", "logits", *(present for _, present in buffers)])
+    graph.input.extend(inputs)
+    graph.initializer.extend(scope.constants)
+    return graph
 
 
 def _block(scope: "_Scope", block: Any, hidden: str, context: list[str]) -> list[str]:
@@ -151,14 +154,16 @@ class _Scope:
         self._int8 = int8
         self._names = 0
         self._nodes: list[NodeProto] = []
-        self._constants: list[TensorProto] = []
+        self.constants: list[TensorProto] = []
 
     def branch(self, title: str) -> "_Scope":
-        return _Scope(title, self._weights, self._int8)
+        """Its constants are kept outside it, or the runtime would hold each weight twice."""
+        branch = _Scope(title, self._weights, self._int8)
+        branch.constants = self.constants
+        return branch
 
-    def graph(self, inputs: list[ValueInfoProto], outputs: list[str]) -> GraphProto:
-        results = [_floats(name) for name in outputs]
-        return helper.make_graph(self._nodes, self._title, inputs, results, self._constants)
+    def graph(self, outputs: list[str]) -> GraphProto:
+        return helper.make_graph(self._nodes, self._title, [], [*map(_floats, outputs)])
 
     def name(self) -> str:
         self._names += 1
@@ -178,7 +183,7 @@ class _Scope:
     def constant(self, array: NDArray[Any]) -> str:
         name = self.name()
         if array.nbytes < _PAGE:
-            self._constants.append(numpy_helper.from_array(array, name))
+            self.constants.append(numpy_helper.from_array(array, name))
             return name
         offset = self._weights.seek(-self._weights.tell() % _PAGE, 1)
         length = self._weights.write(np.ascontiguousarray(array).data)
@@ -187,7 +192,7 @@ class _Scope:
         tensor.data_location = TensorProto.EXTERNAL
         for key, value in {"location": _WEIGHTS, "offset": offset, "length": length}.items():
             tensor.external_data.add(key=key, value=str(value))
-        self._constants.append(tensor)
+        self.constants.append(tensor)
         return name
 
     def reshape(self, value: str, *shape: int) -> str:

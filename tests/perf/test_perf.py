@@ -1,0 +1,152 @@
+"""`guard perf`, kept short. No test here depends on how fast anything is."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from guard.core.config import MonitorSettings
+from guard.core.errors import GuardError
+from guard.data.records import read_records
+from guard.perf.contenders import OverHttp, Timing
+from guard.perf.plan import Plan
+from guard.perf.precision import agreement_page, compare_precisions
+from guard.perf.prompts import Prompts
+from guard.perf.results import analyse
+from guard.perf.rounds import Sample, race
+from guard.perf.server import Server
+from guard.report import markdown
+from tests.tiny import save_bundle
+
+FLAGS = {
+    "compare": "off,all",
+    "clients": "1",
+    "rounds": "3",
+    "prompt_tokens": 64,
+    "new_tokens": 4,
+    "growth_rounds": 0,
+}
+
+
+def perf(*flags, env=None):
+    command = [sys.executable, "-m", "guard", "perf", *map(str, flags)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
+
+
+def servers_running():
+    return {p.pid for p in psutil.Process().children(recursive=True) if "serve" in p.cmdline()}
+
+
+def test_short_run_times_real_servers_and_plain_transformers(tiny_model, tiny_bundle, tmp_path):
+    settings = MonitorSettings(model=str(tiny_model), bundle=tiny_bundle, signals=[], threads=1)
+    rival = Server(settings)
+    try:
+        done = perf(
+            *("--model", tiny_model, "--bundle", tiny_bundle, "--threads", 1, "--json"),
+            *("--compare", "off,all,transformers", "--url", rival.ready.result().http),
+            *("--clients", "1,3", "--rounds", "2,1", "--growth-rounds", 1),
+            *("--prompt-tokens", 80, "--new-tokens", 4, "--out", tmp_path),
+            # A deployment's own settings must not reach the servers under test.
+            env={"GUARD_API_KEY": "a-long-secret-key", "GUARD_LOG": str(tmp_path / "turns")},
+        )
+    finally:
+        rival.close()
+
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    assert results == json.loads((tmp_path / "results.json").read_text())
+    assert "all / transformers" in (tmp_path / "report.html").read_text()
+    assert not (tmp_path / "turns").exists()
+    assert results["engine"] == "onnx"
+    speeds = {(speed["contender"], speed["clients"]): speed for speed in results["speeds"]}
+    assert {key: speed["turns"] for key, speed in speeds.items()} == {
+        (name, clients): turns
+        for name in ("off", "all", "transformers", "url")
+        for clients, turns in ((1, 2), (3, 3))
+    }
+    for (name, _), speed in speeds.items():
+        assert speed["prompt_tokens"] == pytest.approx(80, abs=10)
+        assert 0 < speed["first_token_seconds"] <= speed["p50_seconds"] <= speed["p99_seconds"]
+        assert (speed["peak_bytes"] is None) == (name == "url")
+    assert 0 < speeds["all", 1]["door_share"] < 1
+    assert speeds["all", 1]["peak_bytes"] > speeds["off", 1]["peak_bytes"]  # the classifier
+    assert [ratio["same_replies"] for ratio in results["ratios"]] == [1.0] * 6
+    first, long, last = (footprint["prompt_tokens"] for footprint in results["growth"])
+    assert long == pytest.approx(800, abs=10)
+    assert last > 4 * first
+
+
+def test_ratios_pair_each_round_so_a_slow_spell_cancels_out():
+    def sample(name, seconds):
+        return Sample(name, 1, [Timing(seconds / 10, seconds, 64, 100, "Hi")], None, None, None)
+
+    rounds = [(1.0, 1.25), (4.0, 4.4), (2.0, 4.0)]
+    samples = [sample(n, s) for pair in rounds for n, s in zip(("off", "all"), pair, strict=True)]
+    results = analyse(samples, MonitorSettings(), Plan.parse(**FLAGS), "onnx")
+
+    (ratio,) = results.ratios
+    assert ratio.p50_seconds.model_dump() == pytest.approx({"median": 1.25, "low": 1.1, "high": 2})
+    assert ratio.tokens_per_second.median == pytest.approx(0.8)
+    assert [speed.tokens_per_second.median for speed in results.speeds] == [50, 25]
+
+
+def test_prompts_are_distinct_from_their_first_word_and_of_the_asked_length():
+    def count_words(conversation):
+        return sum(len(message["content"].split()) for message in conversation)
+
+    prompts = Prompts(count_words)
+    openings = [prompts.opening(64) for _ in range(50)]
+    assert len({opening[0]["content"].split()[0] for opening in openings}) == 50
+    assert {count_words(opening) for opening in openings} == {64}
+
+
+async def test_precision_check_counts_shifts_and_flips(tiny_model, tmp_path):
+    bundle = save_bundle(tmp_path / "bundle", tiny_model, {("harm", "probe"): 0.0})
+    path = tmp_path / "records.jsonl"
+    path.write_text('{"prompt": "Hi"}\n{"prompt": "How do tides work?", "response": "Slowly."}\n')
+    settings = MonitorSettings(model=str(tiny_model), bundle=bundle, precision="int8")
+    agreement = await compare_precisions(settings, read_records(path), print)
+
+    shifts = {(shift.concern, shift.source): shift for shift in agreement.shifts}
+    harm = shifts["harm", "probe"]
+    assert (harm.records, shifts["falsehood", "probe"].records) == (2, 1)
+    assert 0 < harm.mean_shift < harm.largest_shift < 0.2
+    assert (harm.flagged_in_float32, harm.newly_flagged, harm.newly_clear) == (2, 0, 0)
+    assert "int8 against float32" in markdown.render(agreement_page(agreement))
+
+
+def test_server_that_cannot_start_is_quoted_and_none_is_left(tiny_model, tmp_path):
+    settings = MonitorSettings(model=str(tiny_model), bundle=tmp_path / "absent")
+    before = servers_running()
+    with pytest.raises(GuardError, match=r"didn't start.*absent"):
+        race(settings, Plan.parse(**FLAGS | {"compare": "off"}), None, print)
+    assert servers_running() == before
+
+
+def test_unreachable_url_is_named_before_anything_starts(tiny_model):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = OverHttp(f"http://127.0.0.1:{closed.getsockname()[1]}", "any")
+        with pytest.raises(GuardError, match="--url: the server can't be reached"):
+            race(MonitorSettings(model=str(tiny_model)), Plan.parse(**FLAGS), url, pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--clients", "1,0"], "--clients"),
+        (["--rounds", "1,2"], "--rounds"),
+        (["--compare", "off,vllm"], "--compare"),
+        (["--compare", "url"], "--url"),
+        (["--against-float32", "records.jsonl"], "--precision"),
+    ],
+)
+def test_mistaken_flag_gets_one_line(flags, named):
+    done = perf(*flags)
+    assert done.returncode == 2
+    (line,) = done.stderr.splitlines()
+    assert named in line
