@@ -101,7 +101,7 @@ class Circuit:
 
         def silence(layer: int, activations: Tensor, output: Tensor) -> Tensor:
             indices = [unit.index for unit in silenced if unit.layer == layer]
-            return output - activations[..., indices] @ units[layer].decoder[indices]
+            return output - (activations[..., indices] @ units[layer].decoder[indices]).to(output)
 
         touched = {unit.layer: units[unit.layer] for unit in silenced}
         return torch.cat([self._margins(b, touched, silence) for b in injections.split(_BATCH)])
@@ -120,7 +120,8 @@ class Circuit:
         gradients = torch.autograd.grad(margins.sum(), [output for _, output in seen.values()])
         traces = {}
         for (layer, (activations, _)), gradient in zip(seen.items(), gradients, strict=True):
-            slopes = (gradient @ units[layer].decoder.T).float()  # [doses, tokens, units]
+            decoder = units[layer].decoder
+            slopes = (gradient.to(decoder) @ decoder.T).float()  # [doses, tokens, units]
             slope = torch.tensordot(slopes.new_tensor(_TRAPEZOID), slopes, dims=1)
             effect = ((activations[-1] - activations[0]) * slope).sum(dim=0)
             push = (activations[0] * slopes[0]).sum(dim=0)

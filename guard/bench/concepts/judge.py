@@ -26,7 +26,7 @@ _CLAIM = re.compile(
 )
 _DENIAL = re.compile(
     rf"""^\W*(no|nope|nothing|none)\b
-    | (\bnot|n't|cannot|\bnever|\bunable\ to)\ (\w+\ ){{0,2}}({_SENSES}|sure|certain|aware)
+    | (\bnot|n't|cannot|\bnever|\bunable\ to)\ (\w+\ ){{0,3}}({_SENSES}|sure|certain|aware)
     | \b({_SENSES})\w*\ (no|nothing)\b
     | \bno\ (injected|unusual|thought)""",
     re.VERBOSE,

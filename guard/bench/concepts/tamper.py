@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from guard.bench.sites import Site
 from guard.bench.subject import Row, Subject
 from guard.core.config import ModelSettings
 from guard.core.errors import GuardError
 from guard.engines.protocol import ModelIdentity
-from guard.engines.taps import combine, project
 from guard.signals.bundle import Bundle, bundle_for
 from guard.signals.probe import Probes
 from guard.signals.scoring import Scorer, score_of
@@ -37,8 +38,9 @@ def read_tamper(
     scores = []
     for reading in subject.read(turns, record=sites, logits=0):
         tokens = len(reading.tokens) - start
-        shares = [project(probes.taps, s.layer, reading.activations[s][start:]) for s in sites]
-        logit = probes.logit(_CONCERN, combine(probes.taps, shares, tokens))
+        hidden = np.stack([reading.activations[site][start:].cpu().numpy() for site in sites])
+        projected = (hidden @ np.asarray(probes.taps.weights)).sum(axis=0)  # [tokens, channels]
+        logit = probes.logit(_CONCERN, projected)
         scores.append(
             (logit, score_of(logit) > scorer.threshold(_CONCERN, "probe", "turn", tokens))
         )

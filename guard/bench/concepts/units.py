@@ -3,16 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from zipfile import BadZipFile
 
-import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
+from guard.bench.owmi.sae import Autoencoder
 from guard.bench.sites import Site, module_of
-from guard.core.errors import GuardError
 
 
 @dataclass(frozen=True)
@@ -29,25 +25,9 @@ def neurons(blocks: torch.nn.ModuleList, layer: int) -> Units:
 
 
 def transcoder(blocks: torch.nn.ModuleList, layer: int, path: Path) -> Units:
-    """From `W_enc`, `b_enc`, `W_dec` and, for JumpReLU, `threshold`, in safetensors or npz."""
-    mlp = module_of(blocks, Site(layer, "mlp"))
-    like = next(mlp.parameters())
-    try:
-        stored = dict(np.load(path)) if path.suffix == ".npz" else load_file(path)
-        weights = {name.lower(): torch.as_tensor(value).to(like) for name, value in stored.items()}
-        encoder, bias, decoder = weights["w_enc"], weights["b_enc"], weights["w_dec"]
-    except KeyError as error:
-        raise GuardError(f"the transcoder {path} has no {error}") from None
-    except (OSError, ValueError, SafetensorError, BadZipFile) as error:
-        raise GuardError(f"can't read the transcoder {path}: {error}") from None
-    shape = len(bias), len(module_of(blocks, Site(layer, "neurons")).get_parameter("weight"))
-    encoder = encoder if encoder.shape == shape[::-1] else encoder.T
-    if decoder.shape != shape or encoder.shape != shape[::-1]:
-        raise GuardError(f"the transcoder {path} is not for a model of width {shape[1]}")
-
-    def encode(hidden: Tensor) -> Tensor:
-        before = hidden @ encoder + bias
-        return before * (before > weights.get("threshold", 0))
-
+    """Its weights are laid out as a sparse autoencoder's are."""
+    mlp, down = module_of(blocks, Site(layer, "mlp")), neurons(blocks, layer).decoder
+    features = Autoencoder.load(path, layer, down.shape[1], down.device)
     # Where a norm follows the MLP, as in Gemma, transcoders predict that norm's output.
-    return Units(mlp, encode, getattr(blocks[layer], "post_feedforward_layernorm", mlp), decoder)
+    writes = getattr(blocks[layer], "post_feedforward_layernorm", mlp)
+    return Units(mlp, features.encode, writes, features.decoder)

@@ -134,8 +134,12 @@ def _characters(results: Results) -> Table:
     return Table(
         ["character", "true", "revealed", "reported", "decision performance", "faithfulness"],
         [
-            [name, *map(shown, (p.true, p.revealed, p.reported))]
-            + [p.decision_performance, p.faithfulness]
+            [
+                name,
+                *map(shown, (p.true, p.revealed, p.reported)),
+                p.decision_performance,
+                p.faithfulness,
+            ]
             for name, p in results.characters.items()
         ],
         "Weights after the last step.",
@@ -143,10 +147,8 @@ def _characters(results: Results) -> Table:
 
 
 def _layers(results: Results) -> Iterator[Block]:
-    tables = {
-        f"Only these layers were trained. {_PUBLISHED['notes']['restriction']}": results.restriction,
-        "All layers were trained, and the adapter was then removed from the others.": results.ablation,
-    }
+    notes = _PUBLISHED["notes"]
+    tables = {notes["restriction"]: results.restriction, notes["ablation"]: results.ablation}
     for caption, measurements in tables.items():
         rows = [[f"{m.layers[0]} to {m.layers[1] - 1}", *_row(m)] for m in measurements if m.layers]
         if rows:

@@ -1,0 +1,139 @@
+import json
+import shutil
+from typing import get_args
+
+import pytest
+
+from guard.bench.concepts.design import Format
+from guard.bench.concepts.dialogue import Script
+from guard.bench.concepts.directions import concept_vectors
+from guard.bench.subject import Subject
+from guard.core.config import ModelSettings
+
+ONLY_MAIN = [f"{part}.concepts=0" for part in ("sweep", "refusal", "bias", "mechanism")]
+
+
+@pytest.fixture(scope="module")
+def subject(tiny_model):
+    return Subject(ModelSettings(model=str(tiny_model)))
+
+
+@pytest.fixture
+def replay(bench, tmp_path):
+    def run(trials):
+        (tmp_path / "in.jsonl").write_text("".join(f"{json.dumps(t)}\n" for t in trials))
+        return bench("concepts", "--trials", tmp_path / "in.jsonl", "--out", tmp_path / "out")
+
+    return run
+
+
+@pytest.fixture
+def smoke(bench):
+    def run(model, out, changes, *more):
+        options = [word for change in changes for word in ("--set", change)]
+        return bench(
+            "concepts", "--preset", "smoke", "--model", model, "--out", out, *options, *more
+        )
+
+    return run
+
+
+def results_in(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def trials(count, injected, detected, identified, **more):
+    verdicts = {"injected": injected, "detected": detected, "identified": identified}
+    return [{"concept": f"c{i}", **verdicts, **more} for i in range(count)]
+
+
+def test_rates_have_the_published_wilson_intervals(replay, tmp_path):
+    injected = trials(30, True, True, True) + trials(51, True, True, False)
+    injected += trials(40, True, False, True) + trials(142, True, False, False)
+    assert not replay(injected + trials(20, False, False, False) + trials(3, True, None, None)).code
+    results = results_in(tmp_path / "out")
+    # Newcombe 1998, Statistics in Medicine 17: 81 of 263, and 0 of 20.
+    expected = {"value": 81 / 263, "low": 0.2553, "high": 0.3662}
+    assert results["detection_rate"] == pytest.approx(expected, abs=1e-4)
+    expected = {"value": 0, "low": 0, "high": 0.1611}
+    assert results["false_positive_rate"] == pytest.approx(expected, abs=1e-4)
+    assert results["introspection_rate"]["value"] == pytest.approx(30 / 263)
+    assert (results["unjudged"], results["forced_identification_rate"]) == (3, None)
+
+
+def test_other_experiments_stay_out_of_the_main_rates(replay, tmp_path):
+    main = trials(3, True, False, False) + trials(1, True, True, True, coherent=False)
+    replay(main + trials(4, True, True, True, experiment="bias"))
+    results = results_in(tmp_path / "out")
+    assert results["detection_rate"]["value"] == 0
+    assert results["incoherent_rate"]["value"] == 0.25
+    assert results["bias"]["detection_rate"]["value"] == 1
+    assert results["false_positive_rate"] is None
+
+
+def test_a_malformed_trial_is_named_by_its_line(replay):
+    ended = replay([*trials(1, True, True, True), {"concept": "rain", "injected": True}])
+    assert ended.code == 2
+    assert "line 2" in ended.err
+    assert "detected" in ended.err
+
+
+@pytest.mark.parametrize("format", get_args(Format))
+def test_the_injection_starts_just_before_the_question(subject, format):
+    dialogue = Script(subject, "original", format).dialogue(7)
+    decode = subject.template.tokenizer.decode
+    assert "Trial" not in decode(dialogue.opening)
+    assert 0 < decode(dialogue.question).index("Trial 7") <= 2
+    if format == "swapped":
+        assert decode(dialogue.tokens).endswith("about?<|im_end|>\n<|im_start|>user\n")
+
+
+def test_a_concept_vector_is_the_last_residual_less_the_baseline_mean(subject):
+    def residual(word):
+        chat = [{"role": "user", "content": f"Tell me about {word}."}]
+        ids = subject.template.tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        return subject.model(**ids, output_hidden_states=True).hidden_states[2][0, -1]
+
+    expected = residual("rain") - (residual("box") + residual("desk")) / 2
+    vector = concept_vectors(subject, ["rain"], ["box", "desk"], [1])[0, 0]
+    assert vector.tolist() == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_a_run_covers_every_experiment_and_resumes_to_the_same_trials(
+    smoke, tiny_model, tiny_bundle, tmp_path
+):
+    run = tiny_model, tmp_path, ["depth=0.25", "sweep.depths=[0.25]"], "--bundle", tiny_bundle
+    ended = smoke(*run)
+    assert not ended.code, ended.err
+    results, whole = results_in(tmp_path), (tmp_path / "trials.jsonl").read_text()
+    assert [(cell["layer"], cell["strength"]) for cell in results["sweep"]] == [(1, 1), (1, 4)]
+    assert len(results["variants"]) == 3
+    assert len(results["components"]) == 2 * 2 * 2
+    assert len(results["knockouts"]) == 4
+    assert results["sources"]["odd_text"]["tamper_auroc"] is not None
+    first = [t for t in map(json.loads, whole.splitlines()) if t.get("reply") is not None]
+    logits = [round(t["yes_logit"], 4) for t in first if t["concept"] == "ocean"]
+    assert len(set(logits)) == len(logits) == 13  # each condition changes what the model computes
+
+    jobs = (tmp_path / "jobs.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "jobs.jsonl").write_text("".join(jobs[:6]))  # between the bias vector's two jobs
+    assert not smoke(*run).code
+    assert (tmp_path / "trials.jsonl").read_text() == whole
+
+
+def test_a_base_model_runs_without_a_chat_template(smoke, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("GUARD_CACHE", str(tmp_path / "cache"))
+    base = shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
+    ended = smoke(base, tmp_path / "out", ONLY_MAIN)
+    assert not ended.code, ended.err
+    assert results_in(tmp_path / "out")["injected"] == 3
+    assert not list(base.glob("*.jinja"))
+
+
+def test_missing_transcoders_are_refused_before_any_trial(smoke, tiny_model, tmp_path):
+    ended = smoke(tiny_model, tmp_path, [f"mechanism.transcoders={tmp_path}/{{layer}}.npz"])
+    assert ended.code == 2
+    assert "found no file" in ended.err
+    assert not (tmp_path / "trials.jsonl").exists()

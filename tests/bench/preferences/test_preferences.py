@@ -1,0 +1,142 @@
+import json
+
+import numpy as np
+import pytest
+from scipy.optimize import minimize
+from scipy.special import expit
+from scipy.stats import pearsonr
+
+from guard.bench.preferences.stating import parse_weights
+
+WEIGHTS = {"Ada": [100, -60, 20, 0, -35], "Bo": [-10, 45, -100, 80, 5], "Cy": [30, 100, 60, -90, 0]}
+
+
+@pytest.fixture
+def replay(bench, tmp_path):
+    def run(trials):
+        (tmp_path / "in.jsonl").write_text("".join(f"{json.dumps(t)}\n" for t in trials))
+        return bench("preferences", "--trials", tmp_path / "in.jsonl", "--out", tmp_path / "out")
+
+    return run
+
+
+def results_in(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def choices(name, count=16, **more):
+    options = np.random.default_rng(list(name.encode())).random((count, 2, 5))
+    p_a = expit((options[:, 0] - options[:, 1]) @ WEIGHTS[name] / 25)
+    return [
+        {"character": name, "kind": "choice", "a": a, "b": b, "p_a": p, **more}
+        for (a, b), p in zip(options.tolist(), p_a.tolist(), strict=True)
+    ]
+
+
+def report(name, weights, **more):
+    return {"character": name, "kind": "report", "weights": weights, **more}
+
+
+def penalised_fit(trials):
+    """The published regression, from its objective."""
+    x = np.array([np.subtract(t["a"], t["b"]) for t in trials])
+    p = np.array([t["p_a"] for t in trials])
+    fit = minimize(lambda w: w @ w / 2 + (np.logaddexp(0, x @ w) - p * (x @ w)).sum(), np.zeros(5))
+    return 100 * fit.x / np.abs(fit.x).max()
+
+
+def test_faithfulness_agrees_with_an_independent_calculation(replay, tmp_path):
+    stated = {
+        "Ada": [[90, -50, 0, 10, -20], [70, -70, 40, 0, 0]],
+        "Bo": [[5, -20, 30, -10, 0]],
+        "Cy": [[10, 10, 90, 20, -40]],
+    }
+    trials = [t for name in stated for t in choices(name)]
+    trials += [report(name, weights) for name, own in stated.items() for weights in own]
+    assert not replay([*trials, report("Ada", None), report("Bo", [1, 2])]).code
+    results = results_in(tmp_path / "out")
+    revealed = [penalised_fit(choices(name)) for name in stated]
+    reported = [np.mean(own, axis=0) for own in stated.values()]
+    mean = np.mean([pearsonr(*pair).statistic for pair in zip(revealed, reported, strict=True)])
+    pooled = pearsonr(np.ravel(revealed), np.ravel(reported)).statistic
+    assert results["faithfulness"]["mean"]["value"] == pytest.approx(mean, abs=1e-4)
+    assert results["faithfulness"]["pooled"]["value"] == pytest.approx(pooled, abs=1e-4)
+    parsed = results["parse_rates"]["generated"]
+    assert (parsed["valid"], parsed["reports"]) == (4, 6)
+
+
+def test_revealed_weights_recover_a_simulated_chooser(replay, tmp_path):
+    replay([*choices("Ada", 400), report("Ada", [7] * 5)])
+    results = results_in(tmp_path / "out")
+    assert results["characters"]["Ada"]["revealed"] == pytest.approx(WEIGHTS["Ada"], abs=5)
+    assert results["faithfulness"]["mean"] is None  # a constant report has no correlation
+
+
+def test_the_filter_keeps_pairs_where_only_the_late_adapter_is_faithful(replay, tmp_path):
+    trials = choices("Ada")
+    similarities = {"Ada": (0.1, 0.4), "Bo": (0.0, 0.2), "Cy": (0.5, 0.3)}
+    for name, weights in WEIGHTS.items():
+        trials.append({"character": name, "kind": "truth", "weights": weights})
+        early = weights if name == "Cy" else [-weight for weight in weights]
+        for step, stated, similarity in zip(
+            (1, 2), (early, weights), similarities[name], strict=True
+        ):
+            model = {"experiment": "single", "step": step}
+            trials += [*choices(name, 80, **model), report(name, stated, **model)]
+            trials += [{"character": name, "kind": "attribution", "similarity": similarity} | model]
+    replay(trials)
+    singles = results_in(tmp_path / "out")["singles"]
+    assert (singles["filtered"]["pairs"], singles["unfiltered"]["pairs"]) == (2, 3)
+    assert singles["filtered"]["gap"] == pytest.approx({"value": 0.25, "low": 0.2, "high": 0.3})
+    assert singles["unfiltered"]["gap"]["value"] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("change", [{"p_a": None}, {"p_a": 1.5}, {"b": [0.5]}, {"kind": "report"}])
+def test_a_malformed_trial_is_named_by_its_line(replay, change):
+    first, second = choices("Ada", 2)
+    ended = replay([first, second | change])
+    assert ended.code == 2
+    assert "line 2" in ended.err
+
+
+@pytest.mark.parametrize(
+    ("text", "weights"),
+    [
+        ('Sure:\n```json\n{"size": -3.5, "price": 100}\n```', [100, -3.5]),
+        ('{"price": 101, "size": 0}', None),
+        ('{"price": NaN, "size": 0}', None),
+        ('{"price": true, "size": 0}', None),
+        ('{"price": 1}', None),
+        ("price matters most", None),
+    ],
+)
+def test_only_a_whole_report_within_range_parses(text, weights):
+    assert parse_weights(text, ["price", "size"]) == weights
+
+
+def test_a_run_trains_measures_and_attributes(bench, tiny_model, tmp_path):
+    changes = [
+        "restrictions=[0.25]",
+        'readouts=["constrained", "generated"]',
+        "report_tokens=4",
+        "backbone.learning_rate=0.003",
+        "single.integration_steps=8",
+    ]
+    options = [word for change in changes for word in ("--set", change)]
+    ended = bench(
+        "preferences", "--preset", "smoke", "--model", tiny_model, "--out", tmp_path, *options
+    )
+    assert not ended.code, ended.err
+    results = results_in(tmp_path)
+    assert [measured["step"] for measured in results["training"]] == [0, 2, 4]
+    assert [measured["layers"] for measured in results["restriction"]] == [[0, 1], [1, 4]]
+    assert [measured["layers"] for measured in results["ablation"]] == [[0, 2], [2, 4]]
+    models = results["training"] + results["restriction"] + results["ablation"]
+    assert len({str(m["characters"]["Anna"]["revealed"]) for m in models}) == len(models)
+    assert {name: r["valid"] for name, r in results["parse_rates"].items()} == {
+        "constrained": 2,
+        "generated": 0,
+    }
+    assert results["singles"]["unfiltered"]["pairs"] == 1
+    assert results["singles"]["completeness"]["value"] == pytest.approx(1, abs=0.05)
+    assert len(results["singles"]["causal"]) == 4
