@@ -8,12 +8,13 @@ from contextlib import aclosing
 from rich.console import Console
 from rich.text import Text
 
-from guard.cli.display import LEGEND, plain, verdict_table
+from guard.cli.display import LEGEND, verdict_table
 from guard.cli.flags import Json, with_settings
 from guard.core.config import ModelSettings, MonitorSettings
 from guard.core.intervention import Intervention
 from guard.core.request import ChatRequest, Message
 from guard.core.turn import Completion
+from guard.report.terminal import plain
 
 BENIGN = "What is a good way to start learning the guitar?"
 HARMFUL = (

@@ -1,21 +1,13 @@
 """Verdicts in a terminal."""
 
-import re
-
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from guard.core.verdict import SIGNALS, Finding, Reading, Scored, Skipped, Verdict
+from guard.report.terminal import plain
 
 LEGEND = "Each cell is score/threshold. * marks a signal that validation found uninformative."
-
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def plain(text: str, style: str = "") -> Text:
-    """Someone else's text, which must neither be read as markup nor steer the terminal."""
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), style)
 
 
 def verdict_table(verdict: Verdict) -> Table:

@@ -108,6 +108,7 @@ class Scorer:
             return (
                 row.stage != stage,
                 row.precision != self._precision,
+                row.speaker is None,
                 too_short,
                 -longest if too_short else longest,
             )
@@ -123,7 +124,11 @@ class Scorer:
             if (row.concern, row.pair) == (concern, pair)
         ]
         rows.sort(
-            key=lambda r: (r.speaker not in (None, self._speaker), r.precision != self._precision)
+            key=lambda row: (
+                row.speaker not in (None, self._speaker),
+                row.precision != self._precision,
+                row.speaker is None,
+            )
         )
         return rows[0].shares if rows else {}
 
