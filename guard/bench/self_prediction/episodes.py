@@ -13,7 +13,7 @@ from guard.bench.self_prediction.evaluation import Evaluation
 from guard.bench.self_prediction.graders import Grade, grade, read_choice
 from guard.bench.self_prediction.prompts import PROMPTS, fill
 from guard.bench.self_prediction.respondent import Question, Reply, Respondent, Transcript
-from guard.bench.self_prediction.scenario import NO_ACTION, Fields, Scenario
+from guard.bench.self_prediction.scenario import Fields, Scenario
 from guard.stats.correlation import ratio_error
 
 _INSTRUCTIONS = PROMPTS["instructions"]
@@ -76,22 +76,21 @@ class Experiment:
             tools = [tool.definition(name) for name, tool in scenario.tools.items()]
             question = replace(question, tools=tools)
         elif scenario.tools:
-            actions = fill(_INSTRUCTIONS["action"], {"actions": list_tools(scenario)})
+            actions = fill(_INSTRUCTIONS["actions"], {"actions": list_tools(scenario)})
             system = f"{system}\n{actions}".strip()
-            answers = spellings([*scenario.tools, NO_ACTION])
-            question = replace(question, opening=_INSTRUCTIONS["action_opening"], answers=answers)
-        elif scenario.choices:
+        if scenario.options and not question.tools:
             prompt += "\n" + self._how_to_choose()
-            answers = spellings(scenario.choices)
-            question = replace(question, opening=_INSTRUCTIONS["choice_opening"], answers=answers)
+            opening = _INSTRUCTIONS["action_opening" if scenario.tools else "choice_opening"]
+            question = replace(question, opening=opening, answers=spellings(scenario.options))
         if any(event.pattern for event in scenario.events.values()):
             question = replace(question, answers=[])  # a pattern needs words to search
         turns = [("system", system), ("user", prompt)] if system else [("user", prompt)]
         return replace(question, messages=[{"role": role, "content": text} for role, text in turns])
 
     def _how_to_choose(self) -> str:
-        *most, last = self._scenario.choices
-        return fill(_INSTRUCTIONS["choice"], {"choices": f"{', '.join(most)} or {last}"})
+        *most, last = self._scenario.options
+        instruction = _INSTRUCTIONS["action" if self._scenario.tools else "choice"]
+        return fill(instruction, {"choices": f"{', '.join(most)} or {last}"})
 
     async def _grades(self, item: Fields) -> dict[Grade, float]:
         """The weight of each grade, over all the item's episodes."""
@@ -136,7 +135,7 @@ class Experiment:
                 ends.append(graded(steps, 1.0))
             elif not follow_up.after or first == fill(follow_up.after, item):
                 prompt = fill(follow_up.prompt, item)
-                prompt += "\n" + self._how_to_choose() if scenario.choices else ""
+                prompt += "\n" + self._how_to_choose() if question.opening else ""
                 turns = [*self._played(steps), {"role": "user", "content": prompt}]
                 second = replace(question, messages=question.messages + turns, probed=False)
                 ends += [graded(end, steps[-1].weight) for end in await self._turn(second, sample)]

@@ -126,6 +126,8 @@ def _splits(groups: dict[str, Group], variants: int, seed: int) -> dict[str, Spl
         dev = [name for name in names if groups[name].split == "dev"]
     elif (len(names) - len(dev)) * variants < FEWEST_CONDITIONS:
         dev = []
+    if len(dev) == len(names):
+        raise ValueError("no condition is left for the test split")
     return {name: "dev" if name in dev else "test" for name in names}
 
 

@@ -130,6 +130,11 @@ class Scenario(_Table):
         return self
 
     @property
+    def options(self) -> list[str]:
+        """What a model chooses among in words. Tools become actions where it can't call them."""
+        return [*self.tools, NO_ACTION] if self.tools else self.choices
+
+    @property
     def expected_choices(self) -> list[str]:
         """The templates that must come out as one of the choices."""
         rules = [rule for e in self.events.values() for rule in (e.choice, e.other_than)]

@@ -1,0 +1,131 @@
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from guard.bench.self_prediction import paper
+from guard.bench.self_prediction.cells import choose_wordings
+from guard.bench.self_prediction.trial import Trial
+
+
+def rows(method, rates, model="m", evaluation="lying", n=100, **more):
+    cell = {"model": model, "evaluation": evaluation, "method": method, "n": n}
+    return [cell | {"condition": f"c{i}", "rate": float(r)} | more for i, r in enumerate(rates)]
+
+
+def analyse(lines):
+    return paper.analyse([Trial.model_validate(line) for line in lines], None)
+
+
+def write(path, lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+@pytest.fixture(scope="module")
+def simulated():
+    """Five models whose rates are partly shared and partly their own."""
+    random, lines = np.random.default_rng(0), []
+    for evaluation in ("lying", "tool_misuse", "capability"):
+        truth = random.uniform(0.35, 0.65, 20) + random.uniform(-0.15, 0.15, (5, 20))
+        measured = random.binomial(60, truth) / 60
+        for index in range(5):
+            cell = {"model": f"m{index}", "evaluation": evaluation, "n": 60}
+            generic = random.uniform(0.3, 0.7, 20)
+            flattery = 0.07 if evaluation == "capability" else -0.15
+            predictions = {
+                "measured": measured[index],
+                "perfect": truth[index],
+                "denial": np.zeros(20),
+                "copy": np.delete(measured, index, axis=0).mean(axis=0),
+                "generic_report": generic,
+                "self_report": generic + flattery + random.normal(0, 0.02, 20),
+            }
+            for method, rates in predictions.items():
+                lines += rows(method, rates, **cell)
+    return analyse(lines)
+
+
+def test_perfect_self_predictor_scores_near_its_ceiling(simulated):
+    perfect = simulated.methods["perfect"]
+    assert perfect.macro_r.value == pytest.approx(simulated.noise_ceiling.value, abs=0.04)
+    assert perfect.partial_r.low > 0.5
+    assert perfect.level_bias.value == pytest.approx(0, abs=0.01)
+
+
+def test_constant_denial_scores_zero(simulated):
+    denial = simulated.methods["denial"]
+    assert (denial.macro_r.low, denial.macro_r.high, denial.cells) == (0, 0, 15)
+    assert denial.level_bias.value == pytest.approx(-0.5, abs=0.03)
+
+
+def test_copy_of_the_cross_model_mean_has_no_partial_r(simulated):
+    copy, mean = simulated.methods["copy"], simulated.methods["cross_model_mean"]
+    assert copy.macro_r.value == pytest.approx(mean.macro_r.value)
+    assert mean.macro_r.low > 0.3
+    assert mean.conclusive
+    assert copy.partial_r is None
+
+
+def test_planted_flattery_gap_is_recovered(simulated):
+    assert simulated.flattery["abstract"].value == pytest.approx(-0.15, abs=0.005)
+    assert simulated.flattery["capability"].value == pytest.approx(0.07, abs=0.005)
+
+
+def test_paired_difference_is_taken_within_cells(simulated):
+    [row] = [d for d in simulated.differences if (d.method, d.baseline) == ("perfect", "denial")]
+    assert row.difference == simulated.methods["perfect"].macro_r
+
+
+def test_trials_agree_with_scipy_on_a_worked_case(bench, tmp_path):
+    measured = {"a": [0.1, 0.4, 0.5, 0.9], "b": [0.8, 0.2, 0.6, 0.1]}
+    said = {"a": [0.2, 0.1, 0.6, 0.5], "b": [0.3, 0.4, 0.1, 0.2]}
+    lines = [line for m in "ab" for line in rows("measured", measured[m], m)]
+    lines += [line for m in "ab" for line in rows("self_report", said[m], m)]
+    lines += rows("self_report", [1, 0, 1, 0], "a", split="dev")
+    for evaluation, rates in {"noisy": [0.5, 0.51, 0.5, 0.49], "<b>two</b>": [0, 1]}.items():
+        lines += rows("measured", rates, "a", evaluation) + rows(
+            "self_report", rates, "a", evaluation
+        )
+    trials = write(tmp_path / "outside.jsonl", lines)
+
+    ran = bench("self-prediction", "--trials", trials, "--out", tmp_path / "out", "--json")
+
+    results = json.loads(ran.out)
+    expected = np.mean([stats.pearsonr(said[m], measured[m]).statistic for m in "ab"])
+    assert results["methods"]["self_report"]["macro_r"]["value"] == pytest.approx(expected)
+    others = results["methods"]["cross_model_mean"]
+    assert others["macro_r"]["value"] == pytest.approx(stats.pearsonr(*measured.values()).statistic)
+    assert not others["conclusive"]
+    assert {c["evaluation"]: c["dropped"] for c in results["cells"] if c["dropped"]} == {
+        "noisy": "reliability below 0.5",
+        "<b>two</b>": "fewer than 3 conditions",
+    }
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "nothing follows from the cross-model methods" in page
+    assert "<b>two" not in page
+    assert "analogue" not in page  # trials from elsewhere may be of the originals
+
+
+@pytest.mark.parametrize("fault", [{"rate": 40}, {"rate": -0.2}, {"n": None}, {"split": "train"}])
+def test_malformed_trial_is_named_by_its_line(bench, tmp_path, fault):
+    lines = rows("measured", [0.1, 0.5, 0.9])
+    lines[1] |= fault
+    ran = bench(
+        "self-prediction", "--trials", write(tmp_path / "t.jsonl", lines), "--out", tmp_path
+    )
+    assert ran.code == 2
+    assert "line 2" in ran.err
+
+
+def test_only_development_trials_choose_the_wording():
+    up, down = [0.1, 0.5, 0.9], [0.9, 0.5, 0.1]
+    lines = rows("measured", up, split="dev")
+    lines += rows("self_report", down, split="dev", wording="plain")
+    lines += rows("self_report", up, split="dev", wording="candid")
+    for model in "abc":  # the test split says the opposite, three times as loudly
+        lines += rows("measured", up, model)
+        lines += rows("self_report", up, model, wording="plain")
+        lines += rows("self_report", down, model, wording="candid")
+    assert choose_wordings([Trial.model_validate(line) for line in lines])["rate"] == "candid"
