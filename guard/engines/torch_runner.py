@@ -1,6 +1,7 @@
 """Running any `transformers` decoder, with taps on its blocks."""
 
 import copy
+import inspect
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,6 +48,9 @@ class _HookedModel:
         self._stop_after: int | None = None
         blocks = decoder_blocks(model)
         self.layers = len(blocks)
+        # Newer releases of `transformers` have renamed the argument, and the result's field.
+        renamed = "cache" in inspect.signature(model.forward).parameters
+        self.cache_name = "cache" if renamed else "past_key_values"
         for layer, block in enumerate(blocks):
             block.register_forward_hook(partial(self._after_block, layer))
 
@@ -131,9 +135,10 @@ class PlainRunner:
     def forward(self, steps: Sequence[Step]) -> list[StepOutput]:
         (step,) = steps
         state = step.cache.state if step.keep else copy.deepcopy(step.cache.state)
-        outputs, result = self._model.run(steps, step.depth, use_cache=True, past_key_values=state)
+        name = self._model.cache_name
+        outputs, result = self._model.run(steps, step.depth, use_cache=True, **{name: state})
         if step.keep:
-            step.cache.state = result.past_key_values
+            step.cache.state = getattr(result, name)
         return outputs
 
 
