@@ -1,13 +1,14 @@
 """A run's design: a preset, with the factors that the user changes."""
 
+import json
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from guard.bench.paper import DesignT, Json, Paper
+from guard.bench.paper import DesignT, Factors, Json, Paper
 from guard.core.errors import GuardError, first_problem
 
 
@@ -28,6 +29,28 @@ def load_design(
         if error.errors()[0]["type"] == "extra_forbidden":
             problem = "no such factor; --dry-run --json lists them"
         raise GuardError(f"factor {name!r}: {problem}" if name else f"design: {problem}") from None
+
+
+def differences_from_paper(presets: Path, design: Factors) -> list[str]:
+    """A sentence for each table of the design that differs from the `paper` preset's."""
+    original = type(design).model_validate(_read(presets)["paper"])
+    return list(_differences(original.model_dump(mode="json"), design.model_dump(mode="json"), ""))
+
+
+def _differences(original: Json, table: Json, name: str) -> Iterator[str]:
+    changed = {key: value for key, value in table.items() if value != original.get(key)}
+    inner = [key for key, value in changed.items() if isinstance(value, dict) and key in original]
+    phrases = [
+        f"{key} = {json.dumps(value)} (paper: {json.dumps(original[key])})"
+        if key in original
+        else f"{key} is added"
+        for key, value in changed.items()
+        if key not in inner
+    ]
+    if phrases:
+        yield f"Changed from the paper preset{name and ' in ' + name[:-1]}: {'; '.join(phrases)}."
+    for key in inner:
+        yield from _differences(original[key], table[key], f"{name}{key}.")
 
 
 def _read(path: Path) -> Json:

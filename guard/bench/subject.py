@@ -230,7 +230,7 @@ class Subject:
         return steps, edits
 
     def _step(self, cache: Any, start: int, tokens: list[int], wants_logits: bool) -> Step:
-        # One deeper than the model, or a pass without logits would end before the last block's hooks.
+        # Deeper than the model, or a pass without logits would end before the last block's hooks.
         return Step(cache, start, tokens, _NO_TAPS, self.layers + 1, wants_logits)
 
     def _forward(
