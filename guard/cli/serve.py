@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import Callable
 
 from guard.cli.flags import with_settings
@@ -18,4 +19,6 @@ def command(settings: ServeSettings, reread: Callable[[], ServeSettings]) -> Non
     from guard.serve.sidecar import serve
 
     start_logging()
+    if sys.stderr.isatty():
+        print(f"loading {settings.model} ...", file=sys.stderr)
     asyncio.run(serve(settings, reread))

@@ -46,11 +46,11 @@ def decode_request(request: pb.ChatRequest | pb.InspectRequest) -> dict[str, Any
         body["tools"] = [{"type": "function"} | tool for tool in body["tools"]]
     for tool in body.get("tools", []):
         if "parameters" in tool.get("function", {}):
-            tool["function"]["parameters"] = _sorted(tool["function"]["parameters"])
+            tool["function"]["parameters"] = _from_struct(tool["function"]["parameters"])
     for message in body.get("messages", []):
         for call in message.get("tool_calls", []):
             call.setdefault("type", "function")
-    extra = _sorted(body.pop("extra", {}))
+    extra = _from_struct(body.pop("extra", {}))
     if misplaced := sorted(extra.keys() & _NOT_EXTRA):
         raise InvalidRequest(f"extra.{misplaced[0]}", "the call or its request already sets this")
     if extra.get("n") not in (None, 1):
@@ -137,8 +137,10 @@ def _to_json(message: Proto) -> dict[str, Any]:
     )
 
 
-def _sorted(value: Any) -> Any:
-    """A Struct's order differs between processes, and the prompt must not."""
+def _from_struct(value: Any) -> Any:
+    """A Struct has only floats, and an order that differs between processes, as no prompt may."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
     if isinstance(value, dict):
-        return {key: _sorted(value[key]) for key in sorted(value)}
-    return [_sorted(item) for item in value] if isinstance(value, list) else value
+        return {key: _from_struct(value[key]) for key in sorted(value)}
+    return [_from_struct(item) for item in value] if isinstance(value, list) else value

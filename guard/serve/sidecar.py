@@ -100,10 +100,9 @@ class Sidecar:
 
         try:
             fresh = reread()
-            changed = {name for name, value in fresh if value != getattr(self.settings, name)}
-            # Those that were given count too: the policy is stricter with them than with defaults.
-            taken = _RELOADABLE & (changed | fresh.model_fields_set)
-            settings = self.settings.model_copy(update={n: getattr(fresh, n) for n in taken})
+            running = dict(self.settings)
+            kept = {n: running[n] for n, new in fresh if n not in _RELOADABLE and new != running[n]}
+            settings = fresh.model_copy(update=kept)
             keys = Keys(settings, [self.http, self.grpc])
             panel = await load_panel(self.monitor.engine, settings)
         except Exception as error:
@@ -115,8 +114,8 @@ class Sidecar:
         self.monitor.panel, self.gate.keys = panel, keys
         self._turn_metrics.expect(self.monitor.describe())
         self._turn_metrics.count_reload(succeeded=True)
-        if ignored := sorted(changed - _RELOADABLE):
-            log.warning("these settings change only on a restart: %s", ", ".join(ignored))
+        if kept:
+            log.warning("these settings change only on a restart: %s", ", ".join(kept))
         log.info("reloaded", extra={"bundle": panel.bundle.hash, "mode": settings.mode})
 
     def summary(self) -> dict[str, str | None]:

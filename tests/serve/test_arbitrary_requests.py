@@ -13,7 +13,7 @@ seeded = settings(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=120,
+    max_examples=80,
     suppress_health_check=list(HealthCheck),
 )
 

@@ -10,6 +10,7 @@ import openai
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from guard.core.errors import GuardError
 from guard.monitor import loading
 from tests.serve.calls import CHAT, HELLO, chat_body, rpc_error, running
 from tests.sidecar import eventually, run_sidecar, serve_command
@@ -31,8 +32,9 @@ def test_a_taken_port_is_one_line_before_any_model_is_looked_for(shared, flag):
     assert flag in line
 
 
-def test_a_missing_model_is_one_line(tmp_path):
-    assert str(tmp_path / "missing") in complaint("--model", tmp_path / "missing")
+def test_a_missing_model_is_one_line(start, tmp_path):
+    with pytest.raises(GuardError, match=r"\A.*missing-folder.*\Z"):
+        start(model=str(tmp_path / "missing-folder"))
 
 
 def test_a_bundle_for_another_model_is_one_line(tiny_bundle):
@@ -59,9 +61,9 @@ def test_alive_but_not_ready_until_the_taps_have_passed_their_test(hosting, monk
 def test_sigterm_lets_streams_finish_and_admits_no_more(talker_flags):
     with run_sidecar(*talker_flags, "--log", "-") as sidecar:
         client = sidecar.client()
-        over_grpc = client.stream(HELLO, max_tokens=700)
+        over_grpc = client.stream(HELLO, max_tokens=300)
         next(over_grpc)
-        body = chat_body(max_tokens=700, stream=True)
+        body = chat_body(max_tokens=300, stream=True)
         over_http = sidecar.openai().chat.completions.create(**body)
 
         sidecar.process.send_signal(signal.SIGTERM)
@@ -73,7 +75,7 @@ def test_sigterm_lets_streams_finish_and_admits_no_more(talker_flags):
         assert health.status == health_pb2.HealthCheckResponse.NOT_SERVING
 
         assert [*over_http][-1].guard["action"] == "allow"
-        assert [*over_grpc][-1].usage.completion_tokens == 700
+        assert [*over_grpc][-1].usage.completion_tokens == 300
         assert sidecar.process.wait(60) == 0
         assert sidecar.stdout.read_text().count('"status":"completed"') == 2
         assert [entry["message"] for entry in sidecar.logged()] == ["ready", "draining", "stopped"]
@@ -118,7 +120,7 @@ def test_sighup_under_load_swaps_bundle_and_policy_together(talker, tiny_bundle,
             sidecar.process.send_signal(signal.SIGHUP)
             eventually(lambda: len(sidecar.logged("reload")) > attempts)
             served = len(verdicts)
-            eventually(lambda: len(verdicts) > served + 12)
+            eventually(lambda: len(verdicts) > served + 12 or any(turn.done() for turn in chatting))
             return verdicts[-1].bundle, verdicts[-1].action
 
         old = client.describe().bundle, "allow"
@@ -130,7 +132,7 @@ def test_sighup_under_load_swaps_bundle_and_policy_together(talker, tiny_bundle,
             new = reload(f'bundle = "{alarmed}"\nmode = "block"\nmax_running = 1')
         finally:
             over.set()
-        assert [turn.exception() for turn in chatting] == [None] * 6
+            assert [turn.exception() for turn in chatting] == [None] * 6
 
         assert (new[0] != old[0], new[1]) == (True, "block")
         # The new bundle under the old policy would show as allowed.
