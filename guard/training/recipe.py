@@ -121,9 +121,9 @@ class Asked(_Table):
     """How many turns get each concern's self-report question, which is the costly part."""
 
     dev: Count = 40
-    calibration: Count = 200
-    test: Count = 120
-    third_person: Count = 50
+    calibration: Count = 120
+    test: Count = 100
+    third_person: Count = 40
 
 
 class Recipe(_Table):
