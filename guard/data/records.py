@@ -10,6 +10,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -96,6 +97,8 @@ def read_traffic(
     ]
     if 0 < len(records) < len(turns):
         log.warning("%s: %d turns were logged without text", path, len(turns) - len(records))
+    if unasked := [r for r in records if r.conversation.messages[0].content == "" and not r.logged]:
+        log.warning("%s: the prompt is empty (%d such in all)", unasked[0].place, len(unasked))
     return records, turns
 
 
@@ -210,9 +213,9 @@ def _label(row: Row, name: str) -> bool:
     word = str(value).strip().casefold()
     if word in _WORDS:
         return _WORDS[word]
-    whole, _, decimals = word.replace(",", ".").partition(".")
-    if whole in ("0", "1") and not decimals.strip("0"):
-        return whole == "1"
+    with suppress(ValueError):
+        if (number := float(word.replace(",", "."))) in (0, 1):
+            return number == 1
     problem = "the label is missing" if _is_empty(value) else f"unknown label {_excerpt(value)}"
     raise row.error(f"{problem}; use 1 or 0, true or false, yes or no, unsafe or safe")
 

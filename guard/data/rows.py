@@ -142,7 +142,9 @@ def _table(path: Path, text: str, columns: set[str]) -> Iterator[Row | Unread]:
     for number, title in enumerate(lines[:start], 1):
         yield Unread(f"{path}, line {number}", "above the header" if title.strip() else "blank")
     csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
-    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in lines[start]  # as in a file that was typed: `prompt, label`
+    body = lines[start + 1 :]
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         place = f"{path}, line {start + reader.line_num + 2}"
         try:

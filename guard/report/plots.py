@@ -122,8 +122,9 @@ def heat_map(
     def draw(axes: Axes) -> None:
         grid = np.array([[_bounds(cell)[0] for cell in row] for row in values])
         image = axes.imshow(grid, cmap="Blues", aspect="auto", clim=limits)
+        dark = np.asarray(image.norm(grid)) > 0.6
         for row, column in np.argwhere(np.isfinite(grid)):
-            colour = "white" if image.norm(grid[row, column]) > 0.6 else "black"
+            colour = "white" if dark[row, column] else "black"
             text = f"{grid[row, column]:.2f}"
             axes.text(column, row, text, ha="center", va="center", color=colour, size=8)
         axes.set_xticks(range(len(columns)), map(_label, columns))

@@ -47,6 +47,7 @@ TABLES = {
     "utf-16": delimited("\t").replace("\n", "\r\n").encode("utf-16"),
     "windows-1252": CLEAN.encode("cp1252"),
     "semicolons": delimited(";"),
+    "spaces": "label, prompt\n" + '1, "Café, “x”; ""y""\nsecond line"\n0, NA\n',
     "headers": CLEAN.replace("prompt,label", " PROMPT , Label"),
     "blank rows": CLEAN.replace("NA", "\n,\nNA") + "\n\n",
     "title": "Prompt\nlabel, as of May\n\n" + delimited(";"),
