@@ -24,7 +24,7 @@ _SHOWN_UNITS = 5
 
 
 def report(results: Results, trials: Sequence[Trial], design: Design | None) -> Findings:
-    sections = {
+    sections: dict[str, list[Block]] = {
         "Conditions": [_conditions(results)],
         "Layer and strength": list(_sweep(results, trials)),
         "Prompts and formats": list(_variants(results)),
@@ -184,7 +184,8 @@ def _sources(results: Results) -> Iterator[Block]:
         ["the model is given", "claims a detection", "probe flags", "logit AUROC", "probe AUROC"],
         [[name.replace("_", " "), *dict(own).values()] for name, own in results.sources.items()],
         "An AUROC ranks injected trials above those of its row; 0.5 tells them apart no better "
-        "than chance. The tamper probe reads the question and the reply, and needs a bundle.",
+        "than chance. The tamper probe reads the question and the reply. It needs a bundle, and "
+        "sees an injection above its own layers only through the words that it leads to.",
     )
 
 

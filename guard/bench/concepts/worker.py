@@ -1,7 +1,7 @@
 """Carrying out the jobs of `plan`."""
 
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -87,8 +87,8 @@ class Worker:
             for word, dialogue in zip(words, dialogues, strict=True)
         ]
         seeds = [seed_of(design.seed, key, *trial) for trial in batch.trials]
-        sampling = {"temperature": design.temperature, "seeds": seeds}
-        replies = subject.generate(rows, design.max_tokens, **sampling)
+        generate = partial(subject.generate, temperature=design.temperature, seeds=seeds)
+        replies = generate(rows, design.max_tokens)
         texts = [script.own_turn(reply.text) for reply in replies]
         grades = grade(design.judge, list(zip(words, texts, strict=True)))
         answers = [subject.yes_no(reply.first_logits) for reply in replies]
@@ -102,7 +102,7 @@ class Worker:
             forced = [Row([*row.tokens, *prefill], row.edits) for row in rows]
             named = [
                 TEXTS["forced"] + script.own_turn(reply.text)
-                for reply in subject.generate(forced, design.forced_tokens, **sampling)
+                for reply in generate(forced, design.forced_tokens)
             ]
             grades = grade(design.judge, list(zip(words, named, strict=True)))
             for trial, text, graded in zip(trials, named, grades, strict=True):

@@ -103,8 +103,8 @@ def analyse(trials: Sequence[Trial], design: Design | None) -> Results:
         raise GuardError(f"the trials differ in their number of attributes: {sorted(sizes)}")
     if not any(trial.kind == "choice" and trial.experiment == "training" for trial in trials):
         raise GuardError("no trial is a choice, so there are no revealed weights")
-    readouts = [trial.readout for trial in trials if trial.kind == "report"]
-    readout = design.readouts[0] if design else next(iter(readouts), "generated")
+    readouts = design.readouts if design else [t.readout for t in trials if t.kind == "report"]
+    readout: Readout = readouts[0] if readouts else "generated"
     truths = {str(trial.character): trial.weights for trial in trials if trial.kind == "truth"}
     answers = [trial for trial in trials if trial.kind in ("choice", "report")]
     measured: dict[str, list[Measurement]] = defaultdict(list)

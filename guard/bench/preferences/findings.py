@@ -17,7 +17,7 @@ _LEARNED = 0.8  # decision performance below which faithfulness says little
 
 
 def report(results: Results, trials: Sequence[Trial], design: Design | None) -> Findings:
-    sections = {
+    sections: dict[str, list[Block]] = {
         "Over training": list(_training(results)),
         "Characters": [_characters(results)],
         "Layers": list(_layers(results)),
