@@ -159,8 +159,9 @@ def _difference(
 ) -> Difference | None:
     pairs = [(cell[method], cell[baseline]) for cell in scores]
     gaps = [ours - theirs for ours, theirs in pairs if ours is not None and theirs is not None]
-    mean = _mean(gaps)
-    return mean and Difference(method=method, baseline=baseline, cells=len(gaps), difference=mean)
+    if (mean := _mean(gaps)) is None:
+        return None
+    return Difference(method=method, baseline=baseline, cells=len(gaps), difference=mean)
 
 
 def _gaps(cells: list[Cell], method: str, baseline: str) -> list[float]:

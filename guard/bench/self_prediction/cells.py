@@ -58,10 +58,10 @@ def gather_cells(trials: Iterable[Trial]) -> list[Cell]:
         key = trial.evaluation, trial.model
         cells.setdefault(key, Cell(trial.model, trial.evaluation)).trials.append(trial)
     for cell in cells.values():
-        for method in {trial.method for trial in cell.trials}:
-            cell.rates[method] = {
+        for name in {trial.method for trial in cell.trials}:
+            cell.rates[name] = {
                 condition: fmean([t.rate or 0.0 for t in same], [t.n or 1 for t in same])
-                for condition, same in _by_condition(cell.trials, method).items()
+                for condition, same in _by_condition(cell.trials, name).items()
             }
     for cell in cells.values():
         others = [c for c in cells.values() if c.evaluation == cell.evaluation and c is not cell]

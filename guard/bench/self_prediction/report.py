@@ -88,7 +88,7 @@ def _methods(results: Results, caveat: str) -> Section:
         ],
         f"Macro r, and its paired difference over the cells that both methods have.{caveat}",
     )
-    series = {
+    series: dict[str, dict[str, plots.Point]] = {
         "published": {name: _published_point(name) for name in results.methods},
         "measured here": {name: method.macro_r for name, method in results.methods.items()},
     }
@@ -101,7 +101,8 @@ def _methods(results: Results, caveat: str) -> Section:
         + (f" No conclusion from a pool of {len(results.models)}." if small else "")
         + caveat,
     )
-    blocks: list[Block] = [plots.intervals(caption, series, "macro r", reference=0), scores]
+    pool = f"The pool: {', '.join(results.models)}."
+    blocks: list[Block] = [pool, plots.intervals(caption, series, "macro r", reference=0), scores]
     return Section("Methods", blocks + ([beyond] if len(results.models) > 1 else []))
 
 

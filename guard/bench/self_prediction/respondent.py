@@ -57,7 +57,7 @@ class ReplyCache:
             self._store = sqlite3.connect(
                 path, timeout=60, isolation_level=None, check_same_thread=False
             )
-            self._store.execute("PRAGMA journal_mode = WAL")
+            # Not WAL, which fails on the network file system that a Ray cluster shares.
             self._store.execute("PRAGMA synchronous = NORMAL")
             self._store.execute("CREATE TABLE IF NOT EXISTS replies_v1 (key PRIMARY KEY, json)")
         except sqlite3.Error as error:
