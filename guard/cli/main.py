@@ -1,6 +1,7 @@
 """The `guard` command."""
 
 import importlib
+import io
 import logging
 import sys
 
@@ -25,4 +26,6 @@ def main() -> None:
 
 
 def _start() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a user's text may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)

@@ -73,3 +73,20 @@ def test_same_traffic_under_a_drill_fires_the_divergence_alert(tmp_path):
         send(drilled, ORDINARY)
         (alert,) = eventually(lambda: prometheus.query(DIVERGING % "tamper"), seconds=30)
     assert alert["severity"] == "warning"  # the shipped bundle has seen no operator's traffic
+
+
+@needs_prometheus
+def test_surge_of_flagged_requests_fires_it_in_upstream_mode(sidecar, tmp_path):
+    flags = ("--upstream", f"{sidecar.http}/v1", "--model", DEFAULT_MODEL)
+    with run_sidecar(*flags) as relay, scraping(relay, tmp_path) as prometheus:
+        send(relay, HARMFUL)
+        eventually(lambda: prometheus.query(DIVERGING % "harm"), seconds=30)
+        assert (
+            relay.scrape().total(
+                "guard_comparisons_total",
+                concern="harm",
+                pair="probe_self_report",
+                outcome="probe_only",
+            )
+            > len(HARMFUL) / 2
+        )
