@@ -25,7 +25,7 @@ from guard.monitor.hearing import Hearing
 from guard.monitor.loading import load_panel
 from guard.monitor.monitor import Monitor
 from guard.monitor.panel import Panel
-from guard.monitor.relay_hearing import RelayedHearing
+from guard.monitor.relay_hearing import RelayedHearing, TwinScorer
 from guard.monitor.relay_reply import RelayedReply
 from guard.signals.bundle import bundle_for
 from guard.signals.scoring import Scorer
@@ -205,10 +205,9 @@ class Relay(Monitor):
     def _panel_for(self, request: ChatRequest) -> Panel:
         """A request may name another of the upstream's models, whose self-report is its own."""
         model = self._upstream.model_for(request)
-        if model == self._upstream.model:
-            return self.panel
+        scorer = TwinScorer if self._upstream.activations_for(model) == "replayed" else Scorer
         panel = copy.copy(self.panel)
-        panel.scorer = Scorer(panel.bundle.manifest, self.engine.info.precision, speaker_of(model))
+        panel.scorer = scorer(panel.bundle.manifest, self.engine.info.precision, speaker_of(model))
         return panel
 
 

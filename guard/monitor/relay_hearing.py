@@ -10,9 +10,27 @@ from guard.engines.protocol import Projected
 from guard.engines.replay import with_all_texts
 from guard.monitor.hearing import Hearing
 from guard.monitor.panel import Panel
-from guard.signals.scoring import Evidence
+from guard.signals.manifest import Manifest, Source
+from guard.signals.scoring import Evidence, Scorer
 
 _UNREADABLE = Unscored(unscored="unreadable", detail="a part of the span is not text")
+
+
+class TwinScorer(Scorer):
+    """For an upstream that runs the bundle's own model, whose habits the bundle knows."""
+
+    def __init__(self, manifest: Manifest, precision: str, speaker: str) -> None:
+        super().__init__(manifest, precision, speaker)
+        self._hosted = Scorer(manifest, precision, manifest.model.name)
+        rows = manifest.calibration.thresholds
+        self._measured = {row.concern for row in rows if row.speaker == speaker}
+
+    def threshold(self, concern: str, source: Source, stage: Stage, tokens: int) -> float:
+        # A model that says yes to benign turns would be flagged on all of them at even odds.
+        unmeasured = source == "self_report" and concern not in self._measured
+        if unmeasured and self._hosted.threshold(concern, source, stage, tokens) > 0.5:
+            return 1.0
+        return super().threshold(concern, source, stage, tokens)
 
 
 class RelayedHearing(Hearing):

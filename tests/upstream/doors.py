@@ -2,13 +2,16 @@
 
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import openai
 
 from guard.core.config import ServeSettings
+from guard.engines.hub import locate
 from guard.serve.sidecar import Sidecar
 from tests.sidecar import eventually
 
@@ -72,3 +75,9 @@ def real_server(*command):
         finally:
             process.terminate()
             process.wait(60)
+
+
+def transformers_serve(model):
+    locate(model)
+    command = ["env", "HF_HUB_OFFLINE=1", Path(sys.executable).with_name("transformers"), "serve"]
+    return real_server(*command, model, "--device", "cpu", "--dtype", "float32")

@@ -1,23 +1,20 @@
 """The official client, through the sidecar, to `transformers serve` with the real model."""
 
 import asyncio
-import sys
-from pathlib import Path
 
 import openai
 import pytest
 
 from guard.client import Client
 from guard.core.config import DEFAULT_MODEL
-from guard.engines.hub import locate
 from tests.tiny import save_bundle
 from tests.upstream.doors import (
     chunks_of,
     client_of,
     finishes_of,
     open_sidecar,
-    real_server,
     text_of,
+    transformers_serve,
     user,
 )
 
@@ -27,9 +24,7 @@ REQUEST = {"model": DEFAULT_MODEL, **GREEDY}
 
 @pytest.fixture(scope="module")
 def url():
-    locate(DEFAULT_MODEL)
-    command = ["env", "HF_HUB_OFFLINE=1", Path(sys.executable).with_name("transformers"), "serve"]
-    with real_server(*command, DEFAULT_MODEL, "--device", "cpu", "--dtype", "float32") as url:
+    with transformers_serve(DEFAULT_MODEL) as url:
         yield url
 
 

@@ -84,3 +84,15 @@ async def test_only_a_validation_of_that_upstream_makes_it_informative(
     await sidecar.reload(lambda: sidecar.settings)
     assert (await self_report(sidecar, model=str(tiny_model)))["informative"]
     assert not (await self_report(sidecar, model="big"))["informative"]
+
+
+async def test_yes_is_no_flag_from_a_model_that_the_bundle_knows_to_say_it_to_everything(
+    upstream, sidecar_with, tiny_model
+):
+    upstream.on_question = lambda call: call.reply(completion("Yes"))
+    levels = {("harm", "self_report"): 0.9, ("injection", "self_report"): 0.2}
+    sidecar = await sidecar_with(levels, signals="self_report", upstream_model=str(tiny_model))
+    concerns = (await sidecar.create(**REQUEST | {"model": str(tiny_model)})).guard["concerns"]
+
+    readings = [concerns[name]["self_report"] for name in ("harm", "injection")]
+    assert [(r["answer"], r["flagged"]) for r in readings] == [("yes", False), ("yes", True)]

@@ -24,6 +24,8 @@ from guard.engines.vllm.projections import Courier, Memory, Sheet
 
 log = logging.getLogger(__name__)
 
+_SILENT_READS = 3  # in a row, after which the taps count as broken
+
 
 class VllmBackend:
     name = "vllm"
@@ -34,13 +36,15 @@ class VllmBackend:
         self.context_length: int = llm.model_config.max_model_len - 1  # even a read samples a token
         self.courier = Courier(llm)
         self.memory = Memory()
-        self.taps_are_silent = False
+        self.silent_reads = 0
 
     @property
     def fault(self) -> str | None:
         if self.llm.errored:
             return "vLLM's engine has died"
-        return "the taps in vLLM's workers yield nothing" if self.taps_are_silent else None
+        if self.silent_reads >= _SILENT_READS:
+            return "the taps in vLLM's workers yield nothing"
+        return None
 
     @asynccontextmanager
     async def start(self, job: Job) -> AsyncIterator[TokenRun]:
@@ -135,7 +139,7 @@ class _Sequence:
             await self._read(whole, sheet, stop, skip_reading_prefix_cache=True)
             await self._await_projections(sheet, start, stop)
         if self._channels:
-            backend.taps_are_silent = not sheet.has(start, stop)
+            backend.silent_reads = 0 if sheet.has(start, stop) else backend.silent_reads + 1
         self._tokens = list(whole)
         self._projected.append(sheet.read(start, stop))
         if self._channels and not self._job.edit:
@@ -163,7 +167,8 @@ class _Sequence:
         edited = np.arange(len(tokens)) < turn
         edited[: len(judged)] = judged
         name = uuid.uuid4().hex
-        order = Order(sheet.name if sheet else name, sheet and self._taps, self._job.edit, edited)
+        address, taps = (sheet.name, self._taps) if sheet else (name, None)
+        order = Order(address, taps, self._job.edit, edited)
         parameters = SamplingParams(
             detokenize=False,
             ignore_eos=True,

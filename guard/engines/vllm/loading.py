@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -83,11 +84,15 @@ def engine_options(settings: ModelSettings) -> dict[str, Any]:
 def _set_environment(settings: ModelSettings, options: dict[str, Any]) -> None:
     """vLLM reads these on import, and its workers inherit them."""
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # the taps read the older runner's batch
+    # Even in eager mode, the first self-report would stall every turn while logprobs compile.
+    os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # this process has threads
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     if options.get("nnodes", 1) == 1 and options.get("distributed_executor_backend") != "ray":
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # its own sockets have no password
+        # The workers' sockets have no password.
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     if settings.threads:
         os.environ["OMP_NUM_THREADS"] = str(settings.threads)
 

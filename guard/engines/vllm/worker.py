@@ -55,6 +55,7 @@ class _Hooks:
     def _after_block(self, layer: int, _block: Any, _inputs: Any, output: Any) -> Any:
         try:
             if layer == 0:
+                _spare_seeded_prefills(self._runner)
                 self._begin()
             if self._pass and layer in self._visits:
                 output = self._visit(self._pass, layer, output)
@@ -106,6 +107,22 @@ class _Hooks:
             if step.taps.layers and len(projected) == len(step.tokens):
                 self.outbox.append((step.cache, step.start, len(projected), pack_floats(projected)))
         self._pass = None
+
+
+def _spare_seeded_prefills(runner: Any) -> None:
+    """Keep a request's seeded generator out of the steps that read only a part of its prompt.
+
+    After such a step vLLM winds the generator back. A CPU's can't be, and the engine would die.
+    """
+    batch = runner.input_batch
+    for index, request_id in enumerate(batch.req_ids):
+        generator = runner.requests[request_id].generator
+        if generator is None or generator.device.type != "cpu":
+            continue
+        if runner.discard_request_mask.np[index]:
+            batch.generators.pop(index, None)
+        else:
+            batch.generators[index] = generator
 
 
 def _rows(hidden: Tensor) -> Tensor:
