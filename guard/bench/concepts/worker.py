@@ -29,6 +29,7 @@ from guard.bench.subject import Edit, Row, Subject, model_inputs
 from guard.core.errors import GuardError
 from guard.core.files import write_atomically
 from guard.engines.checkpoint import Checkpoint
+from guard.engines.hub import locate, revision_of
 from guard.signals.self_report import logit_of, word_of
 
 Fields = dict[str, Any]
@@ -50,7 +51,8 @@ def inputs(run: Run[Design]) -> Fields:
                 f"found no file {run.design.mechanism.transcoders} for layers {above[0]} and up"
             )
     bundle = tamper_bundle(model, settings)
-    return model_inputs(settings) | {"bundle": bundle and bundle.hash}
+    revision = revision_of(run.settings.model, locate(run.settings.model, run.settings.revision))
+    return model_inputs(settings) | {"revision": revision, "bundle": bundle and bundle.hash}
 
 
 class Worker:
