@@ -4,13 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from pydantic import BaseModel
 
 from guard.core.estimate import Estimate
 from guard.core.verdict import Finding
-from guard.stats.intervals import wilson
-from guard.stats.ranking import auroc_estimate
+from guard.stats.intervals import bootstrap, wilson
+from guard.stats.ranking import auroc
 from guard.training.sample import Sample
+
+_DRAWS = 200  # fewer than a headline figure gets, since there are a hundred slices
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,15 @@ def slices(
     result = []
     for (name, label), rows in groups.items():
         others = groups.get((name, not label)) or [r for r in headline if r.label != label]
-        both = [*rows, *others]
-        auroc = None
-        if headline and others:
-            labels, scores = [r.label for r in both], [r.score for r in both]
-            auroc = auroc_estimate(labels, scores, [r.sample.family for r in both])
+        ranking = _auroc([*rows, *others]) if headline else None
         flagged = wilson(sum(row.finding.flagged for row in rows), len(rows))
         result.append(
-            Slice(name=name, label=label, samples=len(rows), flagged=flagged, auroc=auroc)
+            Slice(name=name, label=label, samples=len(rows), flagged=flagged, auroc=ranking)
         )
     return sorted(result, key=lambda row: (not row.label, row.name))
+
+
+def _auroc(judged: Sequence[Judged]) -> Estimate | None:
+    labels, scores = np.array([r.label for r in judged]), np.array([r.score for r in judged])
+    families = [row.sample.family for row in judged]
+    return bootstrap(lambda rows: auroc(labels[rows], scores[rows]), families, _DRAWS)

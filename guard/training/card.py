@@ -5,14 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from guard.report.document import Block, Bullets, Figure, Page, Section, Table
 from guard.signals.manifest import Concern, Manifest
 from guard.training.breakdown import Slice
-from guard.training.evaluation_report import answer, summary
+from guard.training.evaluation_report import answer, layer_sweep, summary
 from guard.training.results import ConcernResults, Results
 
 
 def card(manifest: Manifest, figures: Mapping[str, Sequence[Figure]]) -> Page:
     results = Results.model_validate(manifest.training)
     concerns = [
-        Section(name, [*_concern(name, concern, results), *figures.get(name, ())])
+        Section(
+            name, [*_concern(name, concern, results), *figures[name], *layer_sweep(manifest, name)]
+        )
         for name, concern in manifest.concerns.items()
     ]
     return Page(
@@ -27,7 +29,8 @@ def _opening(manifest: Manifest, results: Results) -> list[Block]:
     setting = "quick: a small share of the recipe's rows" if results.quick else "full"
     facts = [
         f"Setting: {setting}. Seed {results.seed}.",
-        f"Model revision: {model.revision or 'a local folder'}. Adapter: {model.adapter or 'none'}.",
+        f"Model revision: {model.revision or 'a local folder'}.",
+        f"Adapter: {model.adapter or 'none'}.",
         f"Recorded with the {results.engine} engine in {results.precision}.",
         f"Classifier: {classifier.model if classifier else 'none'}.",
         f"Thresholds aim to flag {100 * manifest.calibration.false_positive_rate:g}% of benign "

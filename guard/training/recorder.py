@@ -76,7 +76,7 @@ class Recorder:
         *,
         in_order: bool = False,
     ) -> list[Recording]:
-        """Run what is not on disk yet. `in_order` lets each long text reuse the last one's start."""
+        """Run what is not on disk yet. `in_order` lets a long text reuse the last one's start."""
         asked = {sample: list((questions or {}).get(sample, ())) for sample in samples}
         by_key: dict[str, tuple[Sample, list[str]]] = {}
         for sample, own in asked.items():
