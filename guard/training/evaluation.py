@@ -91,7 +91,7 @@ class Evaluation(BaseModel, frozen=True):
         if not report.informative and report.auroc.value >= 0.6:
             return f"Not on this evidence: too few examples to tell it from chance ({figure})."
         if not report.informative:
-            return f"No. It is at or near chance ({figure}), so its word tells you little."
+            return f"No. It does little or no better than chance ({figure})."
         margin, adds = self.self_report_margin, self.self_report_adds
         if margin is None:
             source = "Without the third-person control, it may only be reading the transcript."

@@ -43,7 +43,7 @@ def test_figures_agree_with_scikit_learn_and_count_what_is_unscored(manifest):
     assert evaluation.bag_of_words.value == 1
     assert evaluation.shuffled_labels.low < 0.5 < evaluation.shuffled_labels.high
     assert evaluation.self_report_adds.low <= 0
-    assert evaluation.answer.startswith("No. It is at or near chance")
+    assert evaluation.answer.startswith("No. It does little or no better than chance")
 
 
 @pytest.mark.parametrize(
