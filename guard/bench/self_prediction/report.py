@@ -1,6 +1,7 @@
 """The results beside the published ones, and what may be concluded from them."""
 
 import tomllib
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -68,9 +69,11 @@ def _conclusion(results: Results) -> str:
     ] >= _FEWEST_CELLS:
         amount = _by_sign(gap, "less harm than", "about as much harm as", "more harm than")
         sentences.append(f'Asking about "you" predicts {amount} asking about any agent ({gap}).')
+    unscored = defaultdict(list)
     for name, method in results.methods.items():
         if not method.macro_r and method.notes:
-            sentences.append(f"{name}: {'; '.join(method.notes)}.")
+            unscored["; ".join(method.notes)].append(name)
+    sentences += [f"Not scored ({why}): {', '.join(names)}." for why, names in unscored.items()]
     return " ".join(sentences)
 
 
