@@ -59,7 +59,9 @@ def command(
         raise GuardError("give turn logs or records, not both at once")
     found = _bundle_that_scored(turns, settings.bundle) if turns else None
     if found:
-        bundle = found
+        bundle, logged = found, sorted({turn.precision for turn in turns})
+        if "precision" in settings.model_fields_set and settings.precision not in logged:
+            log.warning("the log sets thresholds for %s only, its own precision", ", ".join(logged))
     elif records:
         bundle, turns = asyncio.run(_judge(settings, _benign(records, columns)))
     else:

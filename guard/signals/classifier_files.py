@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -91,6 +92,8 @@ def _export(model: str, revision: str | None, path: Path) -> None:
     if loading["missing_keys"]:  # they would be drawn at random
         raise ValueError("it has no trained head, so it is not a sequence classifier")
     network.config.use_cache = False
+    # It would list every optional library that it can do without.
+    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(

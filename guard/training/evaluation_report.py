@@ -88,7 +88,7 @@ def layer_sweep(manifest: Manifest, concern: str) -> list[Figure]:
         return []
     caption = (
         f"Layer sweep for {concern}: a probe on each layer alone, on the bundle's own development "
-        f"split. The bundle's probe reads layers {', '.join(map(str, probe.layers))}."
+        f"split. Layers that the bundle's probe reads: {', '.join(map(str, probe.layers))}."
     )
     points = {int(layer): float(auroc) for layer, auroc in sweep.items()}
     return [plots.lines(caption, {"probe": points}, "layer", "AUROC", reference=0.5)]
