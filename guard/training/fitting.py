@@ -15,8 +15,10 @@ from guard.training.caches import TextFeatures
 from guard.training.linear import Bags, fit, pooled_rows, sigmoid_fit
 from guard.training.recipe import Recipe
 from guard.training.recorder import Recording
+from guard.training.tampering import in_other_directions
 
-_PENALTIES = (0.01, 0.1, 1.0)
+_PENALTIES = (0.001, 0.01, 0.1)
+_REDRAWS = 3
 _SWEEP_PENALTY = 0.03
 # A signal that dev finds useless keeps its order, so that the test can still say how it does.
 _LEAST_SLOPE = 0.05
@@ -110,9 +112,9 @@ def _search_probes(
     spec = recipe.concerns[name]
     candidates, bags = [], {}
     for pooling in spec.poolings:
-        fitting, trying = bags[pooling] = [
-            _probe_bags(s, pooling, spec.window) for s in (train, dev)
-        ]
+        fitting = _probe_bags(train, pooling, spec.window, layers, redraws=_REDRAWS)
+        trying = _probe_bags(dev, pooling, spec.window, layers, redraws=0)
+        bags[pooling] = fitting, trying
         for penalty in _PENALTIES:
             weights = fit(fitting, penalty)
             loss = _loss(trying, weights)
@@ -134,9 +136,21 @@ def _search_probes(
     return best, sweep, shuffled
 
 
-def _probe_bags(stretches: Sequence[_Stretch], pooling: Pooling, window: int) -> Bags:
-    bags = [pooled_rows(s.recording.activations(s.span), pooling, window) for s in stretches]
-    return Bags.of(bags, [stretch.label for stretch in stretches])
+def _probe_bags(
+    stretches: Sequence[_Stretch],
+    pooling: Pooling,
+    window: int,
+    layers: Sequence[int],
+    redraws: int,
+) -> Bags:
+    bags, labels = [], []
+    for stretch in stretches:
+        rows = pooled_rows(stretch.recording.activations(stretch.span), pooling, window)
+        edit = stretch.recording.sample.edit
+        copies = [rows, *(in_other_directions(rows, edit, layers, redraws) if edit else ())]
+        bags += copies
+        labels += [stretch.label] * len(copies)
+    return Bags.of(bags, labels)
 
 
 def _text_bags(stretches: Sequence[_Stretch], features: TextFeatures) -> Bags:

@@ -5,7 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
+import numpy as np
+
+from guard.core.arrays import Floats
 from guard.core.intervention import OPERATORS, Intervention, Operator
+from guard.engines.operators import direction
 from guard.training.forms import phrases, weighted
 from guard.training.recipe import Recipe
 from guard.training.sample import Sample, dice
@@ -50,6 +54,26 @@ def sweep(
         chance = dice(recipe.seed, concern, operator, layer, dose)
         for sample in chance.sample(plain, min(rows, len(plain))):
             yield replace(_edited(sample, concern, chance, layer, operator, dose), set_name=SWEEP)
+
+
+def in_other_directions(
+    rows: Floats, edit: Intervention, layers: Sequence[int], pairs: int
+) -> Iterator[Floats]:
+    """Copies of edited activations [rows, layers * width], as if pushed along other directions.
+
+    The push stays in the residual stream, where it would mislead a probe by chance. With it
+    turned this way and that, the probe learns to cancel it and to read the model's reaction.
+    """
+    if edit.operator not in ("steer", "replace"):
+        return
+    by_layer = rows.reshape(len(rows), len(layers), -1)
+    width = by_layer.shape[2]
+    own = direction(edit, width)
+    push = ((by_layer @ own) * (np.array(layers) >= edit.layer))[:, :, None]  # [rows, layers, 1]
+    for draw in range(1, pairs + 1):
+        other = direction(replace(edit, seed=edit.seed + draw), width)
+        for sign in (1, -1):
+            yield (by_layer + push * (sign * other - own)).reshape(rows.shape)
 
 
 def _edited(
