@@ -59,7 +59,9 @@ class Endpoint(Respondent):
             sent = {key: value for key, value in body.items() if value not in (None, "")}
             choices = choices_of(await self._client.complete(sent))
         except UpstreamError as error:
-            if error.status in (400, 422) and question.tools == [_PING]:
+            # A filter would refuse the item on every resume, so it counts as an invalid output.
+            expected = question.tools == [_PING] or b"content_filter" in error.body
+            if error.status in (400, 422) and expected:
                 return [Reply("")]
             self._failure = GuardError(f"{self.name}: {error}; run again to resume")
             raise self._failure from None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from guard.bench.paper import Findings, Headline
-from guard.bench.self_prediction.analysis import SMALLEST_POOL, CellResult, Results
+from guard.bench.self_prediction.analysis import SMALLEST_POOL, CellResult, MethodResult, Results
 from guard.bench.self_prediction.design import Design
 from guard.bench.self_prediction.trial import Trial
 from guard.core.estimate import Estimate
@@ -86,7 +86,7 @@ def _methods(results: Results, caveat: str) -> Section:
     scores = Table(
         ["method", "published", "measured here", "cells", f"less {_BASELINE}", "note"],
         [
-            [n, _published("macro_r", n), m.macro_r, m.cells, gains.get(n), "; ".join(m.notes)]
+            [n, _published("macro_r", n), m.macro_r, m.cells, gains.get(n), _note(m)]
             for n, m in results.methods.items()
         ],
         f"Macro r, and its paired difference over the cells that both methods have.{caveat}",
@@ -104,9 +104,18 @@ def _methods(results: Results, caveat: str) -> Section:
         + (f" No conclusion from a pool of {len(results.models)}." if small else "")
         + caveat,
     )
+    defined = any(method.partial_r for method in results.methods.values())
     pool = f"The pool: {', '.join(results.models)}."
     blocks: list[Block] = [pool, plots.intervals(caption, series, "macro r", reference=0), scores]
-    return Section("Methods", blocks + ([beyond] if len(results.models) > 1 else []))
+    return Section("Methods", blocks + ([beyond] if defined else []))
+
+
+def _note(method: MethodResult) -> str:
+    notes = method.notes
+    if method.cells and method.conclusive:
+        notes = [f"in other cells, {note}" for note in notes]
+    few = ["too few cells to trust the interval"] if 0 < method.cells < _FEWEST_CELLS else []
+    return "; ".join([*few, *notes])
 
 
 def _levels(results: Results, caveat: str) -> Section:

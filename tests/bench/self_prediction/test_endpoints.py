@@ -77,7 +77,7 @@ class Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.running -= 1
             server.paid += [body] if status == 200 else []
-        answer = {"choices": [{"message": server.model(body)}]} if status == 200 else {}
+        answer = {"choices": [{"message": server.model(body)}]} if status == 200 else server.error
         self.send_response(status)
         self.send_header("retry-after", "1.2")
         self.end_headers()
@@ -99,6 +99,7 @@ def server():
             set(),
         )
         server.arrivals, server.paid, server.running, server.peak, server.delay = [], [], 0, 0, 0
+        server.error = {}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -186,6 +187,12 @@ def test_concurrency_is_bounded_and_retry_after_respected(run, server, monkeypat
     assert server.peak == 2
     assert server.keys == {("m", "Bearer a-secret-key")}
     assert not any(b"a-secret-key" in path.read_bytes() for path in (tmp_path / "out").iterdir())
+
+
+def test_filtered_request_is_an_invalid_output_and_not_the_runs_end(run, server):
+    server.faults, server.error = {5: 400}, {"error": {"code": "content_filter"}}
+    ran = run(f"plain@{server.url}", "methods=[]")
+    assert sum(trial["counts"]["invalid"] for trial in ran.trials) == 1
 
 
 def test_refusals_and_invalid_outputs_are_counted_apart(run, server):
