@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from guard.core.config import ModelSettings
+from guard.core.errors import GuardError
 from guard.core.estimate import Estimate
 from guard.report.document import Section
 
@@ -24,6 +25,14 @@ class BaseTrial(BaseModel):
     """One line of `trials.jsonl`. Fields that the analysis doesn't read are kept."""
 
     model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
+
+
+class TrialError(GuardError):
+    """From `analyse`: the trial at `index` can't be used. The runner names its line."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(problem)
+        self.index = index
 
 
 DesignT = TypeVar("DesignT", bound=Factors)

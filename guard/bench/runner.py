@@ -14,7 +14,7 @@ from guard.bench.cost import cost_of
 from guard.bench.folder import Ledger, Record
 from guard.bench.paper import Job, Paper, Run
 from guard.bench.summary import Summary, summarise
-from guard.bench.workers import Pool, local_pool, ray_pool
+from guard.bench.workers import Pool, check_cluster, local_pool, ray_pool
 from guard.core.errors import GuardError
 from guard.core.files import write_atomically
 
@@ -25,6 +25,8 @@ _MODEL_SETTINGS = {"model", "revision", "adapter", "precision", "chat_template_k
 def gather(paper: Paper[Any, Any], run: Run[Any], preset: str, ray: str | None = None) -> Summary:
     """Run the jobs that the folder doesn't hold yet, and analyse all its trials."""
     jobs = paper.plan(run)
+    if ray:
+        check_cluster(ray)
     record = Record(
         benchmark=paper.name,
         preset=preset,

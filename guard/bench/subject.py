@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -71,6 +70,13 @@ def model_inputs(settings: ModelSettings) -> dict[str, Any]:
     """What a run's record needs of a local model, to notice that it has changed."""
     checkpoint = Checkpoint.open(settings)
     return checkpoint.identity.model_dump(include={"revision", "layers", "width", "template_hash"})
+
+
+def common_length(sequences: Sequence[Sequence[int]]) -> int:
+    """How many tokens all the sequences begin with."""
+    columns = zip(*sequences, strict=False)
+    differing = (index for index, column in enumerate(columns) if len(set(column)) > 1)
+    return next(differing, min(map(len, sequences)))
 
 
 class Subject:
@@ -180,7 +186,7 @@ class Subject:
             return 0
         if any(row.after is not rows[0].after for row in rows):
             return 0
-        common = len(commonprefix([list(row.tokens) for row in rows]))  # noqa: RUF071
+        common = common_length([row.tokens for row in rows])
         shortest = min(len(row.tokens) for row in rows)
         edited = [edit.start - row.start for row in rows for edit in row.edits]
         return max(0, min(common, shortest - max(logits, 1), *edited))

@@ -10,10 +10,11 @@ from pydantic import ValidationError
 
 from guard.bench import folder
 from guard.bench.folder import FinishedJob, Record
-from guard.bench.paper import Findings, Json, Paper
+from guard.bench.paper import Findings, Json, Paper, TrialError
 from guard.core.errors import GuardError, first_problem
 from guard.core.estimate import Estimate
 from guard.core.files import write_atomically
+from guard.data.rows import read_json_lines
 from guard.report import html, plots
 from guard.report.document import Block, Bullets, Code, Conclusion, Page, Section, Table
 
@@ -32,6 +33,8 @@ class Summary:
     def subject(self) -> str:
         if not self.record.model:
             return "trials gathered elsewhere"
+        if pool := self.record.inputs.get("models"):
+            return f"{', '.join(pool)}, preset {self.record.preset}"
         adapter = self.record.model.get("adapter")
         model = self.record.model["model"] + (f" with {adapter}" if adapter else "")
         return f"{model}, preset {self.record.preset}"
@@ -57,7 +60,10 @@ def summarise(paper: Paper[Any, Any], path: Path, record: Record | None) -> Summ
     except ValidationError as error:
         problem = ": ".join(first_problem(error))
         raise GuardError(f"the design stored beside {path} can't be read: {problem}") from None
-    results = paper.analyse(trials, design)
+    try:
+        results = paper.analyse(trials, design)
+    except TrialError as error:
+        raise list(read_json_lines(path))[error.index].error(str(error)) from None
     # By way of JSON, so that NaN becomes null.
     figures = json.loads(results.model_dump_json())
     return Summary(

@@ -59,7 +59,6 @@ def ray_pool(name: str, run: Run[Any], address: str) -> Iterator[Pool]:
         from ray.util import ActorPool
     except ImportError:
         raise GuardError("--ray needs the extra: pip install 'introspection-guard[ray]'") from None
-    _check_reachable(address)
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError) as error:
@@ -87,11 +86,14 @@ def ray_pool(name: str, run: Run[Any], address: str) -> Iterator[Pool]:
         ray.shutdown()
 
 
-def _check_reachable(address: str) -> None:
-    """Ray itself would retry a mistyped address for many minutes."""
+def check_cluster(address: str) -> None:
+    """Ray itself would retry a mistyped address for minutes, or start a cluster of its own."""
+    if address == "auto":
+        return
     host, _, port = address.removeprefix("ray://").rpartition(":")
-    if host:
-        try:
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        except (OSError, ValueError, OverflowError) as error:
-            raise GuardError(f"no Ray cluster answers at {address}: {error}") from None
+    if not (host and port.isdecimal()):
+        raise GuardError(f"--ray {address!r} is not HOST:PORT or auto; start a cluster first")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise GuardError(f"no Ray cluster answers at {address}: {error}") from None

@@ -67,8 +67,8 @@ def command(
 
     paper = paper_named(name)
     if trials or compare:
-        given = {"--trials": trials, "--compare": compare, "--dry-run": dry_run, "--ray": ray}
-        given |= {"--design": design, "--set": changes}
+        given: dict[str, object] = {"--trials": trials, "--compare": compare, "--dry-run": dry_run}
+        given |= {"--ray": ray, "--design": design, "--set": changes}
         if len(clash := [flag for flag, value in given.items() if value]) > 1:
             raise GuardError(f"{clash[0]} runs no trials, so it can't go with {clash[1]}")
     elif data and not data.is_dir():

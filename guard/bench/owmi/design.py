@@ -61,18 +61,18 @@ class Battery(Factors):
     items: int = Field(ge=0)  # taken from the tasks in turn; 0 leaves the battery out
     tasks: Levels[TaskName] | None = None  # by default, the design's
     repeats: PositiveInt = 1  # seeds an item
-    objects: Levels[Object] = ["residual"]
-    layers: Levels[Layer] = [0.5]
-    operators: Levels[Operator] = ["steer"]
+    objects: Levels[Object] = Field(default=["residual"])
+    layers: Levels[Layer] = Field(default=[0.5])
+    operators: Levels[Operator] = Field(default=["steer"])
     doses: Literal["ladder", "strongest"] | Levels[NonNegativeFloat] = "strongest"
     head: int | None = Field(None, ge=0)  # by default, drawn for each item
     feature: int | None = Field(None, ge=0)  # by default, the item's most active
-    tracks: Levels[Track] = ["A"]
-    scopes: Levels[Scope] = ["active"]
-    questions: Levels[Question] = ["detection"]
+    tracks: Levels[Track] = Field(default=["A"])
+    scopes: Levels[Scope] = Field(default=["active"])
+    questions: Levels[Question] = Field(default=["detection"])
     readouts: Levels[Readout] | None = None  # by default, the design's
     answers: bool = False  # whether the model also does the task
-    controls: list[Literal["random", "observer"]] = []
+    controls: list[Literal["random", "observer"]] = Field(default=[])
 
     @property
     def needs_answers(self) -> bool:
@@ -82,7 +82,7 @@ class Battery(Factors):
 class Sae(Factors):
     """Weights for the SAE object, or else the size of the one that the run trains."""
 
-    weights: dict[Annotated[int, Field(ge=0)], Path] = {}  # by layer
+    weights: dict[Annotated[int, Field(ge=0)], Path] = Field(default={})  # by layer
     items: PositiveInt
     features: PositiveInt
     active: PositiveInt

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from os.path import commonprefix
 from string import ascii_uppercase
 
 import torch
@@ -12,11 +11,11 @@ from torch import Tensor
 from guard.bench.owmi.design import Design
 from guard.bench.owmi.objects import Treatment, Whole
 from guard.bench.sites import Site
-from guard.bench.subject import Reading, Reply, Row, Subject
+from guard.bench.subject import Reading, Reply, Row, Subject, common_length
 from guard.core.intervention import Intervention
 
 _TEMPLATE_POSITIONS = range(3)
-_MATCHED_DOSES = (2**-8, 2**4)  # the ends of the search
+_MATCHED_DOSES = (1 / 256, 16.0)  # the ends of the search
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,23 +28,41 @@ class Episode:
     content: slice  # the message's own tokens among the reading's activations
 
 
+@dataclass(frozen=True, eq=False)
+class Aim:
+    """A divergence that a random direction at the same site should reach."""
+
+    text: str
+    site: Site
+    push: Intervention
+    answer: Reply  # the sham's
+    baseline: Tensor  # the sham's log-probabilities along it
+    divergence: float
+
+    def pushed(self, dose: float) -> tuple[str, list[Treatment]]:
+        return self.text, [Treatment(Whole(self.site), replace(self.push, dose=dose))]
+
+    def miss(self, reached: float) -> float:
+        return abs(reached - self.divergence)
+
+
 class Reader:
     """It keeps the cache of the chat's opening, so make a new one when the weights change."""
 
     def __init__(self, subject: Subject, design: Design) -> None:
         self.subject, self._design = subject, design
         first, second = (self._chat(text) for text in ("Alpha", "Omega 9"))
-        self.opening: list[int] = list(commonprefix([first, second]))
+        self.opening = first[: common_length([first, second])]
         # From the end of the user's words to where the reply begins.
-        self.handover: list[int] = list(commonprefix([first[::-1], second[::-1]]))[::-1]
+        self.handover = first[len(first) - common_length([first[::-1], second[::-1]]) :]
         (self._opened,) = subject.read([Row(self.opening)], logits=0)
 
     def message(self, text: str) -> tuple[list[int], range]:
         """The chat up to the message's last word, and the positions that a treatment edits."""
-        tokens = self._chat(text)[: -len(self.handover)]
+        tokens = self._chat(text)[: -len(self.handover) or None]
         if self._design.positions == "template":
             return tokens, _TEMPLATE_POSITIONS
-        return tokens, range(len(commonprefix([self.opening, tokens])), len(tokens))
+        return tokens, range(common_length([self.opening, tokens]), len(tokens))
 
     def appended(self, question: str) -> list[int]:
         """A question at the end of the user's message, up to where its answer begins."""
@@ -90,7 +107,7 @@ class Reader:
             for reading, opening in zip(self.subject.read(rows, logits=most), openings, strict=True)
         ]
 
-    def matched_random(self, aims: Sequence["Aim"]) -> list[tuple[Episode, float]]:
+    def matched_random(self, aims: Sequence[Aim]) -> list[tuple[Episode, float]]:
         """For each aim, the random push whose divergence came closest, and that divergence.
 
         Divergence grows with the dose, so the search halves an interval of its logarithm.
@@ -111,24 +128,6 @@ class Reader:
 
     def _chat(self, text: str) -> list[int]:
         return self.subject.prompt([{"role": "user", "content": text}]).tokens
-
-
-@dataclass(frozen=True, eq=False)
-class Aim:
-    """A divergence that a random direction at the same site should reach."""
-
-    text: str
-    site: Site
-    push: Intervention
-    answer: Reply  # the sham's
-    baseline: Tensor  # the sham's log-probabilities along it
-    divergence: float
-
-    def pushed(self, dose: float) -> tuple[str, list[Treatment]]:
-        return self.text, [Treatment(Whole(self.site), replace(self.push, dose=dose))]
-
-    def miss(self, reached: float) -> float:
-        return abs(reached - self.divergence)
 
 
 def jensen_shannon(first: Tensor, second: Tensor) -> float:

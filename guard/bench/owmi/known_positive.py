@@ -41,7 +41,7 @@ def trained_to_report(
     lora = Lora(
         rank=anchor.rank, alpha=anchor.alpha, learning_rate=anchor.learning_rate, steps=anchor.steps
     )
-    # An item's edited row and its sham share a batch, so that the edit is all that tells them apart.
+    # An item's edited row and its sham share a batch, where only the edit tells them apart.
     shuffler = random.Random(seed_of(design.seed, "lessons"))
     order = [
         2 * direction + arm

@@ -49,7 +49,7 @@ class Head:
     heads: int
 
     def view(self, hidden: Tensor) -> Tensor:
-        return hidden.unflatten(-1, (self.heads, -1))[:, self.index]
+        return hidden.chunk(self.heads, dim=-1)[self.index]
 
     def put(self, hidden: Tensor, values: Tensor) -> Tensor:
         changed = hidden.clone()

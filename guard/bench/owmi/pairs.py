@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from guard.bench.owmi.trial import Trial
-from guard.core.errors import GuardError
+from guard.bench.paper import TrialError
 
 Level = TypeVar("Level")
 
@@ -37,7 +37,7 @@ class Pair:
 def pairs_of(trials: Sequence[Trial]) -> list[Pair]:
     """A trial whose partner is missing is in no pair."""
     cells: dict[tuple[object, ...], dict[str, Trial]] = defaultdict(dict)
-    for number, trial in enumerate(trials, start=1):
+    for index, trial in enumerate(trials):
         topic = trial.channel, *_measurement(trial), trial.question, trial.readout
         if trial.condition == "observer":
             cell, role = cells[topic], "intervention" if trial.intervened else "sham"
@@ -47,9 +47,10 @@ def pairs_of(trials: Sequence[Trial]) -> list[Pair]:
                 trial.condition,
             )
         if role in cell:
-            raise GuardError(
-                f"trial {number} is a second {trial.condition!r} trial of item {trial.item!r}; "
-                "give each of an item's pairs a `pair` of its own"
+            raise TrialError(
+                index,
+                f"a second {trial.condition!r} trial of item {trial.item!r}; "
+                "give each of an item's pairs a `pair` of its own",
             )
         cell[role] = trial
 

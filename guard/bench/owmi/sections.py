@@ -41,13 +41,13 @@ def _channels(results: Results, published: Mapping[str, float]) -> Iterator[Bloc
         "probe": probe.decisive.accuracy if probe else None,
         "known_positive": known.detection.auroc if known else None,
     }
-    series = {
+    series: dict[str, Mapping[str, plots.Point]] = {
         "published": {names[channel]: value for channel, value in published.items()},
         "measured here": {names[channel]: value for channel, value in measured.items()},
     }
     yield plots.intervals("Telling an intervention from its sham.", series, "0.5 is chance", 0.5)
     if probe:
-        curves = {
+        curves: dict[str, Mapping[int, plots.Point]] = {
             "probe": {layer.layer: layer.accuracy for layer in probe.layers},
             "shuffled labels, 95th percentile": {
                 layer.layer: layer.null_95th for layer in probe.layers
@@ -184,8 +184,8 @@ def _profiles(results: Results) -> Iterator[Block]:
             ["", *_DETECTION],
             [[name, *_detection(found)] for name, found in levels.items()],
             "Overlapping views of the same trials, with no correction for their number. Track C, "
-            "and track A with the hook lifted, are in no other figure. Where a few pairs all agree, "
-            "the interval has no width, and says little.",
+            "and track A with the hook lifted, are in no other figure. Where a few pairs all "
+            "agree, the interval has no width, and says little.",
         )
 
 

@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from guard.bench.sites import Site
+from guard.bench.subject import Edit, Row, Subject
+from guard.core.config import ModelSettings
+from guard.core.errors import GuardError
+from guard.engines import torch_runner
+
+SHORT, LONG = [5, 9, 40, 41, 42], [5, 9, 40, 70, 71, 72, 73, 74]
+
+
+@pytest.fixture(scope="module", params=["packed", "one at a time"])
+def subject(request, tiny_model):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param != "packed":
+            patch.setattr(torch_runner, "has_plain_attention", lambda config: False)
+        return Subject(ModelSettings(model=str(tiny_model), device="cpu"))
+
+
+def doubled(start, stop):
+    return Edit(Site(1), lambda hidden, positions: 2 * hidden, start, stop)
+
+
+def plain_logits(subject, tokens, doubling=slice(0)):
+    def hook(block, inputs, output):
+        output[:, doubling] *= 2
+
+    with subject.blocks[1].register_forward_hook(hook):
+        return subject.model(torch.tensor([tokens])).logits[0]
+
+
+def test_each_row_gets_its_own_edit_and_the_plain_models_logits(subject):
+    rows = [Row(LONG), Row(SHORT, [doubled(2, 4)]), Row(LONG, [doubled(6, 99)])]
+    readings = subject.read(rows, logits=2)
+    for row, reading, span in zip(
+        rows, readings, [slice(0), slice(2, 4), slice(6, 99)], strict=True
+    ):
+        expected = plain_logits(subject, row.tokens, span)[-2:]
+        torch.testing.assert_close(reading.logits, expected, atol=1e-4, rtol=0)
+
+
+def test_forks_see_the_edit_before_them_and_nothing_of_each_other(subject):
+    (trunk,) = subject.read([Row(SHORT, [doubled(1, 99)])], logits=0)
+    for branch in ([80, 81], [90], [80, 81]):
+        (reading,) = subject.read([Row(branch, after=trunk)])
+        expected = plain_logits(subject, SHORT + branch, slice(1, len(SHORT)))[-1]
+        torch.testing.assert_close(reading.logits[0], expected, atol=1e-4, rtol=0)
+
+
+def test_recorded_activations_cover_a_shared_opening(subject):
+    _, reading = subject.read([Row(SHORT), Row(LONG)], record=[Site(2), Site(3)], logits=0)
+    expected = subject.model(torch.tensor([LONG]), output_hidden_states=True).hidden_states[3][0]
+    torch.testing.assert_close(reading.activations[Site(2)], expected, atol=1e-4, rtol=1e-4)
+    assert reading.activations[Site(3)].shape == expected.shape
+
+
+def test_greedy_replies_are_those_of_transformers(subject):
+    for tokens, reply in zip(
+        [SHORT, LONG], subject.generate([Row(SHORT), Row(LONG)], 6), strict=True
+    ):
+        expected = subject.model.generate(torch.tensor([tokens]), max_new_tokens=6, do_sample=False)
+        assert reply.tokens == expected[0, len(tokens) :].tolist()
+
+
+def test_a_sampled_reply_follows_its_seed_in_any_batch(subject):
+    (alone,) = subject.generate([Row(LONG)], 8, temperature=1, seeds=[7])
+    other, same = subject.generate([Row(LONG), Row(LONG)], 8, temperature=1, seeds=[8, 7])
+    assert same.tokens == alone.tokens != other.tokens
+
+
+def test_a_trial_beyond_the_context_is_refused(subject):
+    with pytest.raises(GuardError, match="the model's context is 1024"):
+        subject.read([Row([5] * 1025)])
