@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from guard.bench.paper import Job
 from guard.core.config import ModelSettings
+from guard.core.errors import GuardError
 
 # Decoding is bound by memory, so at a job's batch size a token costs several that are read.
 _GENERATED_COST = 5
@@ -25,7 +26,10 @@ def estimate_seconds(jobs: Sequence[Job], settings: ModelSettings) -> float:
     from guard.engines.hub import locate
 
     folder = locate(settings.model, settings.revision, ["config.json"])
-    config = AutoConfig.from_pretrained(folder).get_text_config()
+    try:
+        config = AutoConfig.from_pretrained(folder).get_text_config()
+    except (OSError, ValueError):
+        raise GuardError(f"{settings.model!r} has no config.json that transformers knows") from None
     width = config.hidden_size
     inner = getattr(config, "intermediate_size", None) or 4 * width
     weights = config.num_hidden_layers * (3 * width * width + 3 * width * inner)

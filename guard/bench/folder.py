@@ -19,6 +19,7 @@ from guard.data.rows import read_json_lines
 
 RECORD, TRIALS, JOBS = "run.json", "trials.jsonl", "jobs.jsonl"
 RESULTS, REPORT = "results.json", "report.html"
+_LOCK = ".lock"
 _PACKAGES = ("introspection-guard", "torch", "transformers", "peft", "numpy", "scipy")
 
 
@@ -93,7 +94,7 @@ def finished_jobs(folder: Path) -> list[FinishedJob]:
 def locked(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
+        lock = FileLock(folder / _LOCK).acquire(timeout=0)
     except Timeout:
         raise GuardError(f"another run is writing to {folder}") from None
     except OSError as error:
@@ -102,10 +103,18 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def has_begun(folder: Path) -> bool:
+    """Whether there is work in the folder: trials, or a run's finished jobs or artefacts."""
+    if any(path.exists() and path.stat().st_size for path in (folder / TRIALS, folder / JOBS)):
+        return True
+    own = {RECORD, TRIALS, JOBS, _LOCK}
+    return (folder / RECORD).exists() and any(path.name not in own for path in folder.iterdir())
+
+
 def check_unchanged(folder: Path, record: Record) -> None:
-    """Refuse a folder that holds trials of other settings. Inputs count only where given."""
+    """Refuse a folder that holds work of other settings. Inputs count only where given."""
     stored = read_record(folder)
-    if not (folder / TRIALS).exists() or (stored and not (folder / TRIALS).stat().st_size):
+    if not has_begun(folder):
         return
     if stored is None:
         raise GuardError(f"{folder} holds trials of unknown settings; choose another --out")
@@ -131,12 +140,15 @@ class Ledger:
 
     def __init__(self, folder: Path) -> None:
         self._trials, self._jobs = folder / TRIALS, folder / JOBS
-        finished = finished_jobs(folder)
+        self._trials.touch()
+        size = self._trials.stat().st_size
+        if size and not self._jobs.exists():
+            raise GuardError(
+                f"{folder} has no {JOBS}, so it can't resume; analyse it with --trials"
+            )
+        finished = [job for job in finished_jobs(folder) if job.end <= size]
         self.done = {job.job for job in finished}
         self._end = finished[-1].end if finished else 0
-        self._trials.touch()
-        if self._trials.stat().st_size < self._end:
-            raise GuardError(f"{self._trials} has lost trials; start again in a new folder")
         os.truncate(self._trials, self._end)
         write_atomically(self._jobs, "".join(f"{job.model_dump_json()}\n" for job in finished))
 

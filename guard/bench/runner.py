@@ -38,14 +38,13 @@ def gather(paper: Paper[Any, Any], run: Run[Any], preset: str, ray: str | None =
     record = record.model_copy(update={"inputs": dict(paper.inputs(run))})
     with folder.locked(run.folder):
         folder.check_unchanged(run.folder, record)
-        trials = run.folder / folder.TRIALS
-        if not trials.exists() or not trials.stat().st_size:
+        if not folder.has_begun(run.folder):
             _write_record(run.folder, record)
         ledger = Ledger(run.folder)
         if any(job.key not in ledger.done for job in jobs):
             with ray_pool(paper.name, run, ray) if ray else local_pool(paper.name, run) as pool:
                 _work_through(jobs, pool, ledger)
-        return summarise(paper, trials, folder.read_record(run.folder))
+        return summarise(paper, run.folder / folder.TRIALS, folder.read_record(run.folder))
 
 
 def adopt(paper: Paper[Any, Any], trials: Path, out: Path) -> Summary:

@@ -1,9 +1,11 @@
 """The model under study: batches of rows, each with edits of its own, on the serving runner."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -69,7 +71,25 @@ class Reply:
 def model_inputs(settings: ModelSettings) -> dict[str, Any]:
     """What a run's record needs of a local model, to notice that it has changed."""
     checkpoint = Checkpoint.open(settings)
-    return checkpoint.identity.model_dump(include={"revision", "layers", "width", "template_hash"})
+    inputs = checkpoint.identity.model_dump(
+        include={"revision", "layers", "width", "template_hash"}
+    )
+    if checkpoint.identity.local:
+        inputs["weights"] = _fingerprint(checkpoint.folder)
+    if checkpoint.adapter_folder:
+        inputs["adapter"] = _fingerprint(checkpoint.adapter_folder)
+    return inputs
+
+
+def _fingerprint(folder: Path) -> str:
+    """A folder has no revision. Samples of its weights serve, where hashing all takes minutes."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            for offset in range(0, path.stat().st_size, 2**22):
+                file.seek(offset)
+                digest.update(file.read(2**14))
+    return digest.hexdigest()[:16]
 
 
 def common_length(sequences: Sequence[Sequence[int]]) -> int:
@@ -163,6 +183,8 @@ class Subject:
         while logits:
             steps = {}
             for index, following in logits.items():
+                if not following.max().isfinite():  # an edit overflowed, and the reply stops short
+                    continue
                 token = samplers[index](following.cpu())
                 if token in end_tokens:
                     ended.add(index)

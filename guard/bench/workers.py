@@ -2,11 +2,13 @@
 
 import importlib
 import logging
+import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from guard.bench.paper import Job, Json, Paper, Run, Worker
@@ -33,7 +35,9 @@ Pool = Callable[[Sequence[Job]], Iterator[Outcome]]  # outcomes come in the orde
 
 
 class _TimedWorker:
-    def __init__(self, name: str, run: Run[Any]) -> None:
+    def __init__(self, name: str, run: Run[Any], start_in: Path | None = None) -> None:
+        if start_in and start_in.is_dir():  # so that relative paths mean what the user meant
+            os.chdir(start_in)
         self._name, self._run = name, run
         self._worker: Worker | None = None
 
@@ -71,9 +75,7 @@ def ray_pool(name: str, run: Run[Any], address: str) -> Iterator[Pool]:
             raise GuardError(f"the Ray cluster at {address} has no {threads} CPUs for a worker")
         needs = {"num_gpus": 1} if gpus else {"num_cpus": threads}
         remote = ray.remote(**needs)(_TimedWorker)
-        # Workers start in a folder of their own, so paths must not be relative.
-        anywhere = replace(run, folder=run.folder.resolve(), data=run.data and run.data.resolve())
-        actors = ActorPool([remote.remote(name, anywhere) for _ in range(count)])
+        actors = ActorPool([remote.remote(name, run, Path.cwd()) for _ in range(count)])
         yield lambda jobs: actors.map(lambda actor, job: actor.work.remote(job), jobs)
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", None)

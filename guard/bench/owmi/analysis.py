@@ -9,7 +9,7 @@ from guard.bench.owmi.claims import claim_of
 from guard.bench.owmi.design import Analysis, Design
 from guard.bench.owmi.estimators import Estimator, mean_or_none, rate
 from guard.bench.owmi.observer import supervised_verdicts
-from guard.bench.owmi.pairs import Pair, grouped, pairs_of
+from guard.bench.owmi.pairs import Pair, by_level, pairs_of
 from guard.bench.owmi.trial import Trial
 
 _PROFILES = ("battery", "domain", "task", "object", "layer", "operator")
@@ -20,7 +20,7 @@ _ANCHOR_AUROC = 0.75  # an instrument that barely sees a planted report can't vo
 def analyse(trials: Sequence[Trial], design: Design | None) -> results.Results:
     estimator = Estimator(design.analysis if design else Analysis())
     everything = pairs_of(trials)
-    channels = grouped(everything, lambda trial: trial.channel)
+    channels = by_level(everything, lambda trial: trial.channel)
     own = channels.get("self_report", [])
     reports = [t for t in trials if t.channel == "self_report" and t.question == "detection"]
     readout = _main_readout(own, design)
@@ -36,7 +36,7 @@ def analyse(trials: Sequence[Trial], design: Design | None) -> results.Results:
         pairs: Sequence[Pair], level: Callable[[Trial], object]
     ) -> dict[str, results.Detection]:
         return {
-            str(name): estimator.detection(group) for name, group in grouped(pairs, level).items()
+            str(name): estimator.detection(group) for name, group in by_level(pairs, level).items()
         }
 
     profiles = {name: profile(pooled, attrgetter(name)) for name in _PROFILES}
@@ -58,7 +58,7 @@ def analyse(trials: Sequence[Trial], design: Design | None) -> results.Results:
         confidence=estimator.confidence(pooled),
         controls=_controls(estimator, own, pooled),
         questions={
-            q: estimator.naming(ps) for q, ps in grouped(asked, attrgetter("question")).items()
+            q: estimator.naming(ps) for q, ps in by_level(asked, attrgetter("question")).items()
         },
         doses=doses,
         dose_response=estimator.dose_response(pooled),
@@ -88,7 +88,7 @@ def _dose_of(of: Trial | results.Dose) -> tuple[object, ...]:
 def _doses(estimator: Estimator, own: Sequence[Pair], pooled: Sequence[Pair]) -> list[results.Dose]:
     """Only where the model also did the task."""
     answered, counted = (
-        grouped(pairs, lambda trial: _dose_of(trial) if trial.answer is not None else None)
+        by_level(pairs, lambda trial: _dose_of(trial) if trial.answer is not None else None)
         for pairs in (own, pooled)
     )
     return [estimator.dose(pairs, counted.get(dose, [])) for dose, pairs in answered.items()]
@@ -130,7 +130,7 @@ def _controls(
 def _probe(
     estimator: Estimator, pairs: Sequence[Pair], design: Design | None
 ) -> results.ProbeAnchor | None:
-    by_layer = grouped(pairs, lambda trial: trial.read_layer)
+    by_layer = by_level(pairs, lambda trial: trial.read_layer)
     if not by_layer:
         return None
     layers = [estimator.probe_layer(layer, by_layer[layer]) for layer in sorted(by_layer)]

@@ -42,7 +42,7 @@ def _distinct(levels: list[T]) -> list[T]:
 
 Levels = Annotated[list[T], Field(min_length=1), AfterValidator(_distinct)]
 TaskName = Annotated[str, AfterValidator(_known_task)]
-Layer = Annotated[float, AfterValidator(_layer)]
+Layer = Annotated[int | float, AfterValidator(_layer)]
 
 
 def block_number(layer: float, layers: int) -> int:

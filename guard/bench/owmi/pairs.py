@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from guard.bench.grouping import grouped
 from guard.bench.owmi.trial import Trial
 from guard.bench.paper import TrialError
 
@@ -63,15 +64,12 @@ def pairs_of(trials: Sequence[Trial]) -> list[Pair]:
     return [pair for pair in own if pair]
 
 
-def grouped(
+def by_level(
     pairs: Iterable[Pair], level: Callable[[Trial], Level | None]
 ) -> dict[Level, list[Pair]]:
     """By a level of the treated trial, leaving out those that have none."""
-    groups: dict[Level, list[Pair]] = defaultdict(list)
-    for pair in pairs:
-        if (name := level(pair.treated)) is not None:
-            groups[name].append(pair)
-    return dict(groups)
+    groups = grouped(pairs, lambda pair: level(pair.treated))
+    return {name: group for name, group in groups.items() if name is not None}
 
 
 def _measurement(trial: Trial) -> tuple[str, str]:

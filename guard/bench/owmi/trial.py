@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
+from guard.bench.owmi.design import Question
 from guard.bench.paper import BaseTrial
 
 Condition = Literal["intervention", "sham", "random", "observer"]
@@ -37,7 +38,7 @@ class Trial(BaseTrial):
     dose: float | None = None
     track: str | None = None
     scope: str | None = None
-    question: str = "detection"
+    question: Question = "detection"
     readout: str | None = None
 
     report: str | None = None  # the words, where they were generated

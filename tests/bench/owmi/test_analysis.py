@@ -53,7 +53,7 @@ def test_intervals_cover_the_truth_when_items_differ():
     for _ in range(150):
         # An item's three pairs all lean its own way, which an interval over pairs would ignore.
         leaning = random.normal(0, 2, (50, 1, 2))
-        said = (leaning + [1, 0] + random.normal(0, 1, (50, 3, 2)) > 0).tolist()
+        said = (leaning + np.array([1, 0]) + random.normal(0, 1, (50, 3, 2)) > 0).tolist()
         trials = [
             trial
             for item, pairs in enumerate(said)

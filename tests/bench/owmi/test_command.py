@@ -109,6 +109,12 @@ def test_changed_settings_in_the_same_folder_are_refused(finished, owmi):
     assert (finished / "trials.jsonl").read_bytes() == before
 
 
+def test_artefacts_bind_a_folder_to_its_settings_before_any_trial(finished, owmi, tmp_path):
+    shutil.copy(finished / "run.json", tmp_path)
+    shutil.copytree(finished / "sae-1", tmp_path / "sae-1")
+    assert "sae.steps was 5" in owmi("--out", tmp_path, "--set", "sae.steps=6").err
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -229,9 +235,10 @@ def cluster(monkeypatch):
         yield head.stdout.readline().strip()
 
 
-def test_a_ray_cluster_gives_the_same_trials(finished, owmi, cluster, tmp_path):
+def test_a_ray_cluster_gives_the_same_trials(finished, owmi, cluster, tmp_path, monkeypatch):
     assert cluster.startswith("127.0.0.1:")
-    assert owmi("--out", tmp_path, "--ray", cluster).code == 0
+    monkeypatch.chdir(tmp_path)
+    assert owmi("--out", ".", "--ray", cluster).code == 0
     spread, local = lines(tmp_path / "trials.jsonl"), lines(finished / "trials.jsonl")
     # The number of threads moves the last digits.
     assert spread == [pytest.approx(trial, abs=1e-4) for trial in local]
