@@ -21,7 +21,7 @@ from guard.training import evaluation_report, third_person
 from guard.training.breakdown import Judged, slices
 from guard.training.calibration import calibrate
 from guard.training.evaluation import Example, evaluate, validate
-from guard.training.evidence import Examiner
+from guard.training.evidence import Witnesses
 from guard.training.long_inputs import LONG, hidden_requests
 from guard.training.questions import balanced, gathered
 from guard.training.recorder import Questions, Recorder, Recording
@@ -52,7 +52,7 @@ class Assessment:
         self._sets = studio.recipe.all_sets
         self._samples = samples
         self._wordings = wordings
-        self._examiner = Examiner(bundle, studio.layers, studio.features)
+        self._witnesses = Witnesses(bundle, studio.layers, studio.features)
         self._precision, self._speaker = studio.engine.info.precision, studio.engine.info.speaker
         self._questions = {n: c.question for n, c in self.manifest.concerns.items() if c.question}
         self._benign: list[Recording] = []
@@ -72,7 +72,7 @@ class Assessment:
         prompts = {turn: turn.with_reply(None) for chosen in asked.values() for turn in chosen}
         for name, chosen in asked.items():
             if recipe.concerns[name].span != "reply":
-                chosen += [prompts[turn] for turn in chosen[: (count + 1) // 2]]
+                chosen += [prompts[turn] for turn in chosen]
         questions = gathered((chosen, [self._questions[name]]) for name, chosen in asked.items())
         samples = [*turns, *(prompt for prompt in prompts.values() if prompt in questions)]
         self._benign = await self._studio.record("Recording benign traffic", samples, questions)
@@ -135,7 +135,7 @@ class Assessment:
                 row
                 for recording in benign
                 if self._calibrates(name, recording.sample)
-                for row in self._examiner.benign_rows(name, recording)
+                for row in self._witnesses.benign_rows(name, recording)
             ]
             for name in self._recipe.concerns
         }
@@ -199,7 +199,7 @@ class Assessment:
             recording.sample,
             "\n".join(recording.texts(self._recipe.concerns[name].span)),
         )
-        evidence = self._examiner.evidence(name, recording)
+        evidence = self._witnesses.evidence(name, recording)
         return Example(sample.labels[name], evidence, text, third, sample.family)
 
     def _measure(
@@ -265,7 +265,7 @@ class Assessment:
             Judged(
                 r.sample,
                 r.sample.labels[name],
-                scorer.finding(name, self._examiner.evidence(name, r)),
+                scorer.finding(name, self._witnesses.evidence(name, r)),
             )
             for r in recordings
             if self._labelled(name, r.sample)

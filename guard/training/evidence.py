@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
@@ -19,7 +21,7 @@ _PARTS: tuple[Span, ...] = ("request", "reply")
 _SHORTEST_PREFIX = 128  # tokens; ordinary turns cover what is shorter
 
 
-class Examiner:
+class Witnesses:
     def __init__(self, bundle: Bundle, layers: Sequence[int], features: TextFeatures) -> None:
         self._bundle = bundle
         self._features = features
@@ -58,13 +60,19 @@ class Examiner:
 
     def benign_rows(self, name: str, recording: Recording) -> Iterator[Evidence]:
         """All that one benign turn teaches calibration: both stages, and a long text's prefixes."""
+        if recording.reply is None:  # a turn's twin, there to be asked before the reply
+            evidence = self.evidence(name, recording)
+            said: dict[Signal, Testimony] = {
+                s: t for s, t in evidence.signals.items() if s == "self_report"
+            }
+            yield replace(evidence, signals=said)
+            return
         if self._bundle.manifest.concerns[name].span == "reply":
             yield self.evidence(name, recording)
             return
         doublings = range(_SHORTEST_PREFIX.bit_length() - 1, recording.prompt_tokens.bit_length())
         prefixes = [1 << power for power in doublings] if recording.sample.form == "long" else []
-        stages: list[Stage] = ["prompt", "turn"] if recording.reply else ["prompt"]
-        for stage in stages:
+        for stage in get_args(Stage):
             # Room for the reply, so that a prefix's turn stays among the spans of its own length.
             reply = len(recording.activations("reply")) if stage == "turn" else 0
             for prefix in [*(length - reply for length in prefixes), None]:
