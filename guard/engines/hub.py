@@ -1,6 +1,7 @@
 """Finding a model's files, in a folder or on the hub."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -18,15 +19,21 @@ def locate(name: str, revision: str | None = None, files: list[str] | None = Non
     """
     if Path(name).is_dir():
         return Path(name)
-    options = {"allow_patterns": files or _MODEL_FILES, "ignore_patterns": None if files else "*/*"}
+    fetch = partial(
+        snapshot_download,
+        name,
+        revision=revision,
+        allow_patterns=files or _MODEL_FILES,
+        ignore_patterns=None if files else "*/*",
+    )
     try:
-        folder = Path(snapshot_download(name, revision=revision, local_files_only=True, **options))
+        folder = Path(fetch(local_files_only=True))
         if _is_whole(folder, files):
             return folder
     except (OSError, ValueError):
         pass
     try:
-        return Path(snapshot_download(name, revision=revision, **options))
+        return Path(fetch())
     except Exception as error:  # the hub client raises its HTTP library's errors as they are
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise GuardError(

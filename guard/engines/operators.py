@@ -38,5 +38,5 @@ def intervene(hidden: Tensor, edit: Intervention, positions: Sequence[int]) -> T
             return hidden + edit.dose * (torch.tensor(edit.vector).to(hidden) - hidden)
         case "replace" | "steer":
             unit = torch.from_numpy(direction(edit, width)).to(hidden)
-            push = edit.dose * hidden.norm(dim=-1, keepdim=True) * unit
+            push: Tensor = edit.dose * hidden.norm(dim=-1, keepdim=True) * unit
             return push if edit.operator == "replace" else hidden + push
