@@ -78,7 +78,10 @@ def summarise(paper: Paper[Any, Any], path: Path, record: Record | None) -> Summ
 def describe(paper: Paper[Any, Any], summary: Summary) -> Report:
     findings = summary.findings
     rows = [[row.name, row.published or "", row.measured] for row in findings.headlines]
-    brief = [Table(["", "published", "measured here"], rows), Conclusion(findings.conclusion)]
+    brief: list[Block] = [
+        Table(["", "published", "measured here"], rows),
+        Conclusion(findings.conclusion),
+    ]
     sections = [
         Section("", [*reversed(brief), _INTERVALS]),
         *findings.sections,
@@ -109,8 +112,9 @@ def compare(paper: Paper[Any, Any], folders: Sequence[Path]) -> Report:
     sections = [Section("", [table, _INTERVALS, figure])]
     for name, run in runs.items():
         findings = run.findings
-        deviations = ["Deviations from the paper:", Bullets(findings.deviations or ["None."])]
-        sections.append(Section(name, [run.subject, Conclusion(findings.conclusion), *deviations]))
+        blocks: list[Block] = [run.subject, Conclusion(findings.conclusion)]
+        blocks += ["Deviations from the paper:", Bullets(findings.deviations or ["None."])]
+        sections.append(Section(name, blocks))
     results = {"version": 1, "benchmark": paper.name}
     results |= {"runs": {name: run.results for name, run in runs.items()}}
     return Report(results, Page(paper.title, sections, f"{len(runs)} runs compared"), [table])
