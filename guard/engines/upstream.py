@@ -141,7 +141,8 @@ def _unscored(error: UpstreamError) -> Unscored:
 
 def _key(settings: UpstreamSettings) -> str | None:
     if (file := settings.upstream_api_key_file) is None:
-        return settings.upstream_api_key and settings.upstream_api_key.get_secret_value().strip()
+        secret = settings.upstream_api_key
+        return secret.get_secret_value().strip() if secret else None
     try:
         key = file.read_text(encoding="utf-8-sig", errors="replace").strip()
     except OSError as error:
