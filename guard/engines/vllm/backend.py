@@ -57,6 +57,8 @@ class VllmBackend:
 
     async def close(self) -> None:
         await asyncio.to_thread(self.llm.shutdown)
+        # Its finalizer would shut it down again as Python exits, and print a traceback.
+        self.llm.shutdown = lambda: None
 
 
 class _Sequence:
