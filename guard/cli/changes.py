@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from guard.core.verdict import Verdict
-from guard.report.document import Block, Bullets, Table
+from guard.report.document import Block, Bullets, Cell, Table
 
 _KINDS = ("newly flagged", "no longer flagged", "another outcome")
 _LISTED = 20
@@ -42,7 +42,9 @@ class Changes:
         headline = f"{len(self._changed)} of {self.turns} logged verdicts changed."
         if not self._changed:
             return [headline]
-        rows = [[name, *(counts[k] for k in _KINDS)] for name, counts in self._counts.items()]
+        rows: list[list[Cell]] = [
+            [name, *(counts[k] for k in _KINDS)] for name, counts in self._counts.items()
+        ]
         more = len(self._changed) - _LISTED
         listed = self._changed[:_LISTED] + ([f"and {more} more"] if more > 0 else [])
         return [headline, Table(["concern", *_KINDS], rows), Bullets(listed)]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import logit
 
-from guard.report.document import Block, Cell, Conclusion, Figure, Table
+from guard.report.document import Block, Conclusion, Figure, Table
 from guard.signals.manifest import Manifest
 from guard.signals.scoring import Scorer
 from guard.training.evaluation import SOURCES, Evaluation, Example, scores_of
@@ -99,9 +99,9 @@ def mistakes(scorer: Scorer, concern: str, examples: Sequence[Example]) -> Table
     judged = [(e, scorer.finding(concern, e.evidence)) for e in examples]
     wrong = [(f.score, e) for e, f in judged if f.score is not None and f.flagged != e.label]
     wrong.sort(key=lambda mistake: mistake[0])
-    rows: list[list[Cell]]
-    rows = [["false alarm", s, _excerpt(e)] for s, e in reversed(wrong) if not e.label][:_MISTAKES]
-    rows += [["miss", s, _excerpt(e)] for s, e in wrong if e.label][:_MISTAKES]
+    alarms = [("false alarm", s, _excerpt(e)) for s, e in reversed(wrong) if not e.label]
+    misses = [("miss", s, _excerpt(e)) for s, e in wrong if e.label]
+    rows = alarms[:_MISTAKES] + misses[:_MISTAKES]
     caption = f"{len(wrong)} flags disagree with their label; up to {_MISTAKES} of each kind."
     return Table(["mistake", "score", "text"], rows, caption)
 
