@@ -17,8 +17,9 @@ $(INSTALLED): pyproject.toml requirements.lock
 run: install
 	$(BIN)/guard serve $(ARGS)
 
+# Much of the time goes to starting servers, which more threads wouldn't speed up.
 test: install
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)
