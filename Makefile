@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Much of the tests' time goes to starting servers, which more threads wouldn't speed up.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 export ORT_DISABLE_TELEMETRY := 1
 
@@ -17,12 +19,11 @@ $(INSTALLED): pyproject.toml requirements.lock
 run: install
 	$(BIN)/guard serve $(ARGS)
 
-# Much of the time goes to starting servers, which more threads wouldn't speed up.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: install
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-vllm:
 	PYTHON=$(PYTHON) tests/vllm/run $(ARGS)

@@ -52,6 +52,7 @@ def test_every_metric_in_the_rules_and_the_dashboard_is_exported(sidecar):
 
 
 @needs_prometheus
+@pytest.mark.slow
 def test_ordinary_traffic_raises_no_alert(sidecar, tmp_path):
     with scraping(sidecar, tmp_path) as prometheus:
         send(sidecar, ORDINARY)
@@ -68,6 +69,7 @@ def test_ordinary_traffic_raises_no_alert(sidecar, tmp_path):
 
 
 @needs_prometheus
+@pytest.mark.slow
 def test_same_traffic_under_a_drill_fires_the_divergence_alert(tmp_path):
     with run_sidecar("--drill", "15:steer:1") as drilled, scraping(drilled, tmp_path) as prometheus:
         send(drilled, ORDINARY)
@@ -76,6 +78,7 @@ def test_same_traffic_under_a_drill_fires_the_divergence_alert(tmp_path):
 
 
 @needs_prometheus
+@pytest.mark.slow
 def test_surge_of_flagged_requests_fires_it_in_upstream_mode(sidecar, tmp_path):
     flags = ("--upstream", f"{sidecar.http}/v1", "--model", DEFAULT_MODEL)
     with run_sidecar(*flags) as relay, scraping(relay, tmp_path) as prometheus:
