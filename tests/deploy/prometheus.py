@@ -46,9 +46,9 @@ class Prometheus:
 
 @contextmanager
 def scraping(sidecar, folder):
-    # A minute of waiting becomes a second. The fast window stays long enough for a slow machine.
+    # A minute of waiting becomes a second.
     shortened = re.sub(r"for: (\d+)m", r"for: \1s", RULES.read_text())
-    shortened = shortened.replace("interval: 30s", "interval: 500ms").replace("[5m]", "[2m]")
+    shortened = shortened.replace("interval: 30s", "interval: 500ms")
     (folder / "rules.yml").write_text(shortened)
     target = {"targets": [sidecar.metrics.removeprefix("http://")]}
     config = {
