@@ -1,7 +1,6 @@
 """Upstream mode in front of vLLM's own server, which has `n`, logprobs and aliases."""
 
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -24,7 +23,9 @@ REQUEST |= {"logprobs": True, "top_logprobs": 2, "extra_body": {"top_k": 20, "mi
 @pytest.fixture(scope="module")
 def url(small_model):
     quiet = ["env", "TORCH_COMPILE_DISABLE=1", "VLLM_USE_V2_MODEL_RUNNER=0"]
-    command = [*quiet, Path(sys.executable).with_name("vllm"), "serve", small_model]
+    # `vllm serve` looks up a distribution named vllm, which the CPU build is not.
+    server = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
+    command = [*quiet, *server, "--model", small_model]
     options = ["--served-model-name", "alias", "--enforce-eager", "--dtype", "float32"]
     with real_server(*command, *options) as url:
         yield url
