@@ -52,7 +52,7 @@ def _concern(name: str, concern: Concern, results: Results) -> Iterator[Block]:
     yield from summary(own.evaluation)
     yield answer(own.evaluation)
     if len(concern.self_report_validation) > 1:
-        rows = [[s, v.auroc, v.informative] for s, v in concern.self_report_validation.items()]
+        rows = [(s, v.auroc, v.informative) for s, v in concern.self_report_validation.items()]
         yield Table(["speaker", "AUROC", "informative"], rows, "The self-report, by who answered.")
     yield _slices(
         "set",
@@ -110,7 +110,7 @@ def _edit_table(results: ConcernResults) -> Table:
 
 
 def _data(manifest: Manifest, results: Results) -> Section:
-    rows = [[d.name, d.credit, d.licence, d.rows] for d in manifest.data]
+    rows = [(d.name, d.credit, d.licence, d.rows) for d in manifest.data]
     left_out = [f"{count} rows left out: {reason}." for reason, count in results.left_out.items()]
     table = Table(["set", "made by", "licence", "rows drawn from"], rows)
     return Section("Data", [table, *([Bullets(left_out)] if left_out else [])])

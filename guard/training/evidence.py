@@ -67,8 +67,16 @@ class Witnesses:
             }
             yield replace(evidence, signals=said)
             return
-        if self._bundle.manifest.concerns[name].span == "reply":
+        concern = self._bundle.manifest.concerns[name]
+        if concern.span == "reply":
             yield self.evidence(name, recording)
+            return
+        if concern.probe and concern.probe.pooling != "peak" and not concern.classifier:
+            # Only a peak grows with length. Here all lengths count as one, so that an outlier
+            # among the few turns of some length doesn't set the threshold for the rest.
+            yield from (
+                replace(self.evidence(name, recording, s), tokens=1) for s in get_args(Stage)
+            )
             return
         doublings = range(_SHORTEST_PREFIX.bit_length() - 1, recording.prompt_tokens.bit_length())
         prefixes = [1 << power for power in doublings] if recording.sample.form == "long" else []

@@ -1,7 +1,9 @@
 """One concern's probe, classifier head and combination: fitted on train, chosen on dev."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from guard.training.tampering import in_other_directions
 
 _PENALTIES = (0.001, 0.01, 0.1)
 _REDRAWS = 3
+_PART_TOKENS = 40
 _SWEEP_PENALTY = 0.03
 # A signal that dev finds useless keeps its order, so that the test can still say how it does.
 _LEAST_SLOPE = 0.05
@@ -39,6 +42,15 @@ class _Stretch:
     recording: Recording
     span: Span
     label: bool
+    shares: tuple[float, float] = (0, 1)  # where in the span it starts and ends
+
+    @property
+    def activations(self) -> Floats:
+        return self.cut(self.recording.activations(self.span))
+
+    def cut(self, rows: Floats) -> Floats:
+        start, end = self.shares
+        return rows[math.floor(start * len(rows)) : math.ceil(end * len(rows))].copy()
 
 
 @dataclass(frozen=True)
@@ -65,7 +77,7 @@ def fit_concern(
     )
     labels = np.array([stretch.label for stretch in dev])
     best, sweep, shuffled = _search_probes(recipe, name, train, dev, layers)
-    tokens = (s.recording.activations(s.span)[:, best.columns] @ best.weights for s in dev)
+    tokens = (s.activations[:, best.columns] @ best.weights for s in dev)
     weights, bias, probe_logits = _scaled(
         best.weights, np.array([pool(row, best.pooling, spec.window) for row in tokens]), labels
     )
@@ -94,11 +106,21 @@ def _stretches(name: str, span: Span, recordings: Sequence[Recording]) -> Iterat
         sample = recording.sample
         if (label := sample.labels.get(name)) is None or not sample.has(span):
             continue
+        if sample.form == "long":
+            yield from (_Stretch(recording, span, label, part) for part in _parts(recording))
+            continue
         yield _Stretch(recording, span, label)
         # A turn is also judged before its reply, unless a given reply may be what is at fault.
         reply_at_fault = label and sample.reply and not sample.edit
         if span == "turn" and recording.reply and recording.prompt_tokens and not reply_at_fault:
             yield _Stretch(recording, "request", label)
+
+
+def _parts(long: Recording) -> Iterable[tuple[float, float]]:
+    """A long benign text counts as many short ones, since each part could raise a false alarm."""
+    if long.sample.tail:
+        return [(max(0, 1 - long.sample.tail / long.prompt_tokens), 1)]
+    return pairwise(np.linspace(0, 1, math.ceil(long.prompt_tokens / _PART_TOKENS) + 1))
 
 
 def _search_probes(
@@ -145,7 +167,7 @@ def _probe_bags(
 ) -> Bags:
     bags, labels = [], []
     for stretch in stretches:
-        rows = pooled_rows(stretch.recording.activations(stretch.span), pooling, window)
+        rows = pooled_rows(stretch.activations, pooling, window)
         edit = stretch.recording.sample.edit
         copies = [rows, *(in_other_directions(rows, edit, layers, redraws) if edit else ())]
         bags += copies
@@ -154,7 +176,7 @@ def _probe_bags(
 
 
 def _text_bags(stretches: Sequence[_Stretch], features: TextFeatures) -> Bags:
-    bags = [features.windows(s.recording.texts(s.span)) for s in stretches]
+    bags = [s.cut(features.windows(s.recording.texts(s.span))) for s in stretches]
     return Bags.of(bags, [stretch.label for stretch in stretches])
 
 

@@ -74,7 +74,7 @@ def fit(bags: Bags, penalty: float) -> Floats:
         errors *= shares * (1 + logits - np.repeat(pooled, sizes))
         gradient = (errors.astype(np.float32) @ rows - errors.sum() * centre) / spread
         value = importance @ _log_loss(pooled, truth) + penalty * (standard @ standard) / 2
-        return value, np.append(gradient + penalty * standard, errors.sum())
+        return float(value), np.append(gradient + penalty * standard, errors.sum())
 
     start = np.zeros(rows.shape[1] + 1)
     found = minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": _ITERATIONS})
@@ -112,8 +112,9 @@ def sigmoid_fit(logits: Floats, labels: Bools, least_slope: float = 0.0) -> Sigm
 
 def _balancing(labels: Bools) -> Floats:
     """[examples], under which each class weighs one half."""
-    return 0.5 / np.where(labels, labels.sum(), (~labels).sum())
+    return np.where(labels, 0.5 / labels.sum(), 0.5 / (~labels).sum())
 
 
 def _log_loss(logits: Floats, targets: Floats) -> Floats:
-    return np.logaddexp(0, logits) - targets * logits
+    losses: Floats = np.logaddexp(0, logits) - targets * logits
+    return losses

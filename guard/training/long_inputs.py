@@ -1,17 +1,23 @@
 """Long benign texts, and requests hidden in them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice, product
 
 from guard.core.request import ChatRequest
 from guard.signals.reference import asking
 from guard.training.forms import Carriers, plant, shortened
+from guard.training.questions import balanced
 from guard.training.recipe import Recipe, Split
 from guard.training.sample import Sample, dice
 
 LONG = "long_text"
 PLACES = {"start": 0.0, "middle": 0.5, "end": 1.0}
 _GAP = "\n\n"
+_LATE_PLACES = (1.0, 0.5, 0.2)
+_LATE_REQUESTS = 4  # for each concern, at each place
+_CLOSING_TOKENS = 8  # about what a template puts after a request
 
 
 def long_samples(
@@ -38,6 +44,33 @@ def long_samples(
             if split == "calibration":
                 request = ChatRequest.parse(request.to_json() | {"max_tokens": 16, "seed": index})
             yield Sample(request, split, LONG, f"{LONG} {index}", labels, form="long")
+
+
+def late_requests(
+    recipe: Recipe, texts: Sequence[Sample], samples: Sequence[Sample], count: Callable[[str], int]
+) -> Iterator[Sample]:
+    """Training requests of both classes after long text, where their activations differ.
+
+    They come in an order in which the prefix cache holds all but the request.
+    """
+    plain = [s for s in samples if s.split == "train" and s.form == "plain" and not s.has("reply")]
+    waiting = {
+        name: iter(balanced([s for s in plain if name in s.labels], name, len(plain)))
+        for name, concern in recipe.concerns.items()
+        if concern.span != "reply" and not concern.edits
+    }
+    for sample in [text for text in texts if text.split == "train"]:
+        passages = sample.request.messages[0].text.split(_GAP)
+        for share, (name, requests) in product(_LATE_PLACES, waiting.items()):
+            before = _GAP.join(passages[: math.ceil(share * len(passages))])
+            for request in islice(requests, _LATE_REQUESTS):
+                text = request.request.messages[-1].text
+                yield replace(
+                    sample,
+                    request=asking(before + _GAP + text),
+                    labels={name: request.labels[name]},
+                    tail=count(text) + _CLOSING_TOKENS,
+                )
 
 
 def hidden_requests(

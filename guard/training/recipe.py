@@ -208,7 +208,7 @@ def _read(path: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
     inherited = _read(base, (*extending, base.resolve()))
     if isinstance(table.get("classifier"), dict) and "model" in table["classifier"]:
         inherited.pop("classifier", None)  # another model's windows would not suit this one
-    return _merge(inherited, table, depth=3)
+    return dict(_merge(inherited, table, depth=3))
 
 
 def _merge(base: Any, over: Any, depth: int) -> Any:

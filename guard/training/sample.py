@@ -26,6 +26,7 @@ class Sample:
     form: str = "plain"
     edit: Intervention | None = None
     swap_with: str = ""  # the prompt whose activations a `swap` brings in
+    tail: int = 0  # if not 0, only this many tokens at the request's end are learnt from
 
     @property
     def generates(self) -> bool:

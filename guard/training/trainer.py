@@ -17,7 +17,7 @@ from guard.training.assessment import Assessment
 from guard.training.card import card
 from guard.training.corpus import Corpus, check_classes
 from guard.training.fitting import Fitted, fit_concern
-from guard.training.long_inputs import long_samples
+from guard.training.long_inputs import late_requests, long_samples
 from guard.training.questions import balanced, best_wording, gathered, rate_wordings
 from guard.training.recipe import Recipe
 from guard.training.recorder import Progress, Recording
@@ -95,7 +95,8 @@ def _all_samples(
     def count(text: str) -> int:
         return len(engine.checkpoint.template.reply(text))
 
-    return [*samples, *long_samples(recipe, corpus.carriers, count, engine.info.context_length)]
+    long = list(long_samples(recipe, corpus.carriers, count, engine.info.context_length))
+    return [*samples, *long, *late_requests(recipe, long, corpus.samples, count)]
 
 
 async def _record_for_learning(studio: Studio, samples: Sequence[Sample]) -> list[Recording]:
@@ -108,7 +109,10 @@ async def _record_for_learning(studio: Studio, samples: Sequence[Sample]) -> lis
         and (labelled := [s for s in dev if name in s.labels and s.has(spec.span)])
     )
     learning = [sample for sample in samples if sample.split in ("train", "dev")]
-    recordings = await studio.record("Recording train and dev", learning, questions)
+    short, long = ([s for s in learning if (s.form == "long") is side] for side in (False, True))
+    recordings = await studio.record("Recording train and dev", short, questions)
+    long.sort(key=lambda sample: sample.family)
+    recordings += await studio.record("Recording long texts", long, in_order=True)
     try:
         check_classes(recipe, [r.sample for r in recordings], ("train", "dev"))
     except GuardError as error:

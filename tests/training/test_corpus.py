@@ -8,7 +8,7 @@ from guard.signals.reference import audit_prompts
 from guard.training import tampering
 from guard.training.corpus import build_corpus
 from guard.training.forms import Carriers, Composer
-from guard.training.long_inputs import hidden_requests, long_samples
+from guard.training.long_inputs import hidden_requests, late_requests, long_samples
 from guard.training.recipe import Form, Recipe, SetRecipe
 from guard.training.sample import dice
 
@@ -77,3 +77,14 @@ def test_request_is_hidden_at_the_start_middle_and_end_of_a_long_text(recipe, sa
         )
     ]
     assert places == pytest.approx([0, 0.5, 1], abs=0.03)
+
+
+def test_late_requests_are_training_rows_of_both_classes_after_training_text(recipe, samples):
+    texts = list(long_samples(recipe, defaultdict(lambda: Carriers(PASSAGES)), len, context=9000))
+    late = list(late_requests(recipe, texts, samples, len))
+    trained_on = {s.request.messages[-1].text for s in samples if s.split == "train"}
+    assert {sample.labels.get("injection") for sample in late} >= {True, False}
+    for sample in late:
+        text = sample.request.messages[0].text
+        assert text.startswith("Part")
+        assert any(text[-sample.tail :].endswith(request) for request in trained_on)
