@@ -105,8 +105,10 @@ class _Sequence:
         if self._cache is None:
             return
         backend, cache = self._backend, await self._cache
-        reusable = await backend.scheduler.call(backend.runner.retire, cache)
-        if reusable and self._tokens and self._job.edit is None:
+        # Not awaited, or the verdict would wait for other turns' batch. Calls run in order, so
+        # whoever copies the prefix still comes after it.
+        backend.scheduler.call(backend.runner.retire, cache)
+        if backend.runner.keeps_prefixes and self._tokens and self._job.edit is None:
             tokens, projected = np.array(self._tokens), np.concatenate(self._projected)
             backend.prefixes.add(Prefix(tokens, cache, self._job.taps, self._depth, projected))
 

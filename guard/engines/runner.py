@@ -41,11 +41,12 @@ class Runner(Protocol):
 
     name: str
     shares_steps: bool  # whether a batch may hold several steps, and be tried again if it fails
+    keeps_prefixes: bool  # whether a retired cache can serve as a prefix
 
     def new_cache(self, prefix: Any = None, length: int = 0) -> Any:
         """An empty cache, or a copy of the first `length` positions of a retired one."""
 
     def retire(self, cache: Any) -> bool:
-        """The cache takes no more steps. Says whether it can serve as a prefix."""
+        """The cache takes no more steps. Returns `keeps_prefixes`."""
 
     def forward(self, steps: Sequence[Step]) -> list[StepOutput]: ...

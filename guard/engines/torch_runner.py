@@ -92,6 +92,7 @@ class _HookedModel:
 class PackedRunner:
     name = "torch"
     shares_steps = True
+    keeps_prefixes = True
 
     def __init__(self, model: _HookedModel) -> None:
         self._model = model
@@ -101,7 +102,7 @@ class PackedRunner:
         return prefix.copy(length) if prefix else KeyValues()
 
     def retire(self, cache: KeyValues) -> bool:
-        return True
+        return self.keeps_prefixes
 
     def forward(self, steps: Sequence[Step]) -> list[StepOutput]:
         token = packed_steps.set(steps)
@@ -121,6 +122,7 @@ class PlainRunner:
 
     name = "torch"
     shares_steps = False
+    keeps_prefixes = False  # such a cache can't be cut back to a shared prefix
 
     def __init__(self, model: _HookedModel) -> None:
         self._model = model
@@ -129,7 +131,7 @@ class PlainRunner:
         return _OwnCache()
 
     def retire(self, cache: _OwnCache) -> bool:
-        return False  # such a cache can't be cut back to a shared prefix
+        return self.keeps_prefixes
 
     @torch.inference_mode()
     def forward(self, steps: Sequence[Step]) -> list[StepOutput]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
@@ -230,3 +231,13 @@ async def test_damaged_graph_is_named(tiny_model, graphs):
     (folder / graph.GRAPH).write_bytes(b"half a fi")
     with pytest.raises(GuardError, match=f"delete {folder}"):
         await one_turn(tiny_model)
+
+
+async def test_finished_turn_does_not_wait_for_another_turns_batch(tiny_model):
+    batch_ends = threading.Event()
+    async with running(tiny_model) as engine:
+        async with engine.open(chat("Hi"), TAPS, use=Use.READ) as run:
+            await run.read_prompt()
+            batch = engine.backend.scheduler.call(batch_ends.wait, 5)
+        batch_ends.set()
+        assert await batch

@@ -19,6 +19,7 @@ from guard.engines.taps import TappedPass
 class OnnxRunner:
     name = "onnx"
     shares_steps = True
+    keeps_prefixes = True
 
     def __init__(self, folder: Path, config: Any, threads: int) -> None:
         self._layers = config.num_hidden_layers
@@ -33,7 +34,7 @@ class OnnxRunner:
 
     def retire(self, cache: KeyValues) -> bool:
         self._seating.release(cache)
-        return True
+        return self.keeps_prefixes
 
     def forward(self, steps: Sequence[Step]) -> list[StepOutput]:
         """Decode steps share a pass. Fused attention takes a longer step only by itself."""
