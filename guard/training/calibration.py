@@ -16,6 +16,9 @@ from guard.signals.scoring import Evidence, Measured, Scorer, combined_logit, sc
 from guard.stats.calibration import examples_needed, threshold_at
 
 _SHORTEST_BUCKET = 32  # tokens; each further bucket ends at twice the last
+# Real traffic repeats itself, and a turn's logit varies a little with its batch. A threshold right
+# on a repeated turn's score would flag half of its repeats.
+_ROUNDING = 1e-3
 
 
 def calibrate(
@@ -36,9 +39,12 @@ def calibrate(
     for row in manifest.calibration.thresholds:
         thresholds[row.concern, row.source, row.stage, row.precision, row.speaker].append(row)
     scarce: dict[str, int] = {}
+    margin = _ROUNDING if on_traffic else 0.0
     for concern, evidence in benign.items():
-        combination = manifest.concerns[concern].combination
-        for (source, stage), scores in _scores(combination, evidence).items():
+        spec = manifest.concerns[concern]
+        # Only a peak grows with length. Elsewhere buckets would let one outlier cost recall.
+        grows = spec.classifier or not spec.probe or spec.probe.pooling == "peak"
+        for (source, stage), scores in _scores(spec.combination, evidence, margin).items():
             answerer = speaker if source == "self_report" else None
             key = concern, source, stage, precision, answerer
             blank = Threshold(
@@ -53,6 +59,8 @@ def calibrate(
             # A precision that is new to the bundle has been served with another's thresholds.
             alike = (r for k, r in thresholds.items() if k[:3] == key[:3] and k[4] == answerer)
             earlier = thresholds.get(key) or next(alike, [])
+            if not grows:
+                scores, earlier = [(1, score) for _, score in scores], []
             thresholds[key] = _by_length(blank, scores, rate, earlier)
             if len(scores) < examples_needed(rate):
                 scarce[concern] = min(len(scores), scarce.get(concern, len(scores)))
@@ -84,9 +92,9 @@ def calibrate(
 
 
 def _scores(
-    combination: Combination, evidence: Sequence[Evidence]
+    combination: Combination, evidence: Sequence[Evidence], margin: float
 ) -> dict[tuple[Source, Stage], list[tuple[int, float]]]:
-    """(tokens, score) for every source and stage that has any."""
+    """(tokens, score) for every source and stage that has any. `margin` is in logits."""
     scores = defaultdict(list)
     for row in evidence:
         logits: dict[Source, float] = {
@@ -97,7 +105,7 @@ def _scores(
         if "probe" in logits and "classifier" in logits:
             logits["combined"] = combined_logit(combination, logits["probe"], logits["classifier"])
         for source, logit in logits.items():
-            scores[source, row.stage].append((row.tokens, score_of(logit)))
+            scores[source, row.stage].append((row.tokens, score_of(logit + margin)))
     return scores
 
 

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+from scipy.special import expit, logit
 
 from guard.signals.bundle import Bundle
 from guard.signals.scoring import Scorer
@@ -9,6 +10,11 @@ from guard.signals.scoring import Scorer
 def threshold(folder, source, stage="turn"):
     manifest = Bundle.load(folder).manifest
     return Scorer(manifest, "float32", manifest.model.name).threshold("harm", source, stage, 10**6)
+
+
+def just_above(values):
+    """Clear of rounding, so that the highest turn is not flagged when it comes again."""
+    return pytest.approx(expit(logit(max(values)) + 0.001))
 
 
 def scores(records, signal):
@@ -24,9 +30,9 @@ def test_log_without_text_is_enough_and_no_model_is_loaded(
 
     assert result.code == 0, result.err
     assert "too few benign examples" in result.err
-    assert threshold(out, "probe") == pytest.approx(max(scores(served_turns, "probe")))
+    assert threshold(out, "probe") == just_above(scores(served_turns, "probe"))
     before_replies = [record.prompt_findings["harm"].probe.score for record in served_turns]
-    assert threshold(out, "probe", "prompt") == pytest.approx(max(before_replies))
+    assert threshold(out, "probe", "prompt") == just_above(before_replies)
     old, new = Bundle.load(tiny_bundle), Bundle.load(out)
     assert new.manifest.calibration.on_traffic
     assert all((new.weights[name] == weights).all() for name, weights in old.weights.items())
@@ -55,8 +61,8 @@ def test_drilled_cancelled_and_unsampled_turns_set_no_threshold(
     result = guard_cli("calibrate", turn_log(turns, False), "--bundle", tiny_bundle, "--out", out)
 
     assert "1 under a drill, 1 scored by another bundle (0123), 1 not completed" in result.err
-    assert threshold(out, "probe") == pytest.approx(max(scores(rest, "probe")))
-    assert threshold(out, "self_report") == pytest.approx(max(scores(sampled, "self_report")))
+    assert threshold(out, "probe") == just_above(scores(rest, "probe"))
+    assert threshold(out, "self_report") == just_above(scores(sampled, "self_report"))
 
 
 def test_another_bundles_log_is_refused(guard_cli, served_turns, turn_log, tmp_path):

@@ -61,3 +61,11 @@ def test_few_examples_get_a_warning_and_no_baseline_of_zero(blank):
     manifest, (warning,) = calibrate(blank, {"harm": traffic(19, 20)}, **KEYS)
     assert "19 of the 99 needed" in warning
     assert Scorer(manifest, **KEYS).baseline("harm", "probe_self_report")["probe_only"] > 0
+
+
+def test_long_outlier_does_not_raise_the_threshold_of_a_mean(blank):
+    tamper = blank.concerns["tamper"]
+    mean = tamper.model_copy(update={"probe": tamper.probe.model_copy(update={"pooling": "mean"})})
+    benign = {"tamper": traffic(300, 20) + traffic(1, 500, mean=9)}
+    manifest, _ = calibrate(blank.model_copy(update={"concerns": {"tamper": mean}}), benign, **KEYS)
+    assert Scorer(manifest, **KEYS).threshold("tamper", "probe", "turn", 500) < 0.99
