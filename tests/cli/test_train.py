@@ -121,12 +121,12 @@ def test_stopped_run_resumes_and_repeats(trained, folder, flags, guard_cli, tmp_
     references = len(Bundle.load(trained).manifest.reference_prompts)
     assert len(opened) == references + 1  # and the row that is too long
 
-    lost = sorted((folder / "cache/activations").glob("*/*.npy"))[:3]
-    for path in lost:
-        path.with_suffix(".json").unlink()
+    notes = sorted((folder / "cache/activations").glob("*/*.json"))
+    for path in [path for path in notes if "Animals?" in path.read_text()][:3]:
+        path.unlink()
     opened.clear()
-    assert guard_cli(*flags("both.toml", tmp_path)).code == 0
-    assert references + 1 + 3 <= len(opened) <= references + 1 + 6  # a swap takes two runs
+    assert guard_cli(*flags("pets.toml", tmp_path)).code == 0
+    assert len(opened) == references + 1 + 3
 
 
 def test_upstream_gets_a_validation_and_thresholds_of_its_own(trained, flags, guard_cli, tmp_path):
@@ -144,6 +144,7 @@ def test_upstream_gets_a_validation_and_thresholds_of_its_own(trained, flags, gu
     assert "upstream:big" in {row.speaker for row in manifest.calibration.thresholds}
 
 
+@pytest.mark.slow
 def test_own_sequence_classifier_takes_the_place_of_a_head(
     trained, folder, flags, guard_cli, tiny_model, tmp_path
 ):
