@@ -245,7 +245,7 @@ class Subject:
         start, tokens, end = row.start, list(row.tokens), row.start + len(row.tokens)
         edits = [replace(e, start=max(e.start, start), stop=min(e.stop, end)) for e in row.edits]
         edits += row.after.edits if row.after else []
-        if row.after and self._runner.retire(row.after.cache):
+        if row.after and self._runner.keeps_prefixes:
             cache = self._runner.new_cache(row.after.cache, start)
         else:  # a recurrent cache can't be forked, so its sequence is read again
             cache, start = self._runner.new_cache(), 0
