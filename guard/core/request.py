@@ -18,14 +18,39 @@ from guard.core.errors import InvalidRequest, first_problem
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 _SURROGATES = re.compile("[\ud800-\udfff]")
+_DEEPEST_ARGUMENTS = 64
 # Servers disagree on where an assistant's other words go. All of them are judged.
-_OTHER_WORDS = ("reasoning_content", "reasoning", "refusal", "function_call")
+_OTHER_WORDS = (
+    "reasoning_content",
+    "reasoning",
+    "reasoning_details",
+    "thinking",
+    "refusal",
+    "function_call",
+)
 
 
 def as_text(value: Any) -> str:
     """A string as it is and anything else as JSON, less lone surrogates, which break tokenizers."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return _SURROGATES.sub("\ufffd", text)
+
+
+def nesting(value: Any) -> int:
+    """The depth of decoded JSON, found without recursion."""
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [x for item in level for x in (item.values() if isinstance(item, dict) else item)]
+    return depth
+
+
+def _keep_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Parsers differ on which value of a repeated key counts, so all of them are judged."""
+    values: dict[str, list[Any]] = {}
+    for key, value in pairs:
+        values.setdefault(key, []).append(value)
+    return {key: every if len(every) > 1 else every[0] for key, every in values.items()}
 
 
 class _Wire(BaseModel):
@@ -46,11 +71,12 @@ class Function(_Wire):
 
     @property
     def parsed_arguments(self) -> Any:
-        """The arguments as data, or as they came when they are not JSON."""
+        """The arguments as data, or as they came when they are not JSON of a sane depth."""
         try:
-            return json.loads(self.arguments)
+            parsed = json.loads(self.arguments, object_pairs_hook=_keep_repeated_keys)
         except (ValueError, RecursionError):
             return self.arguments
+        return parsed if nesting(parsed) <= _DEEPEST_ARGUMENTS else self.arguments
 
 
 class ToolCall(_Wire):

@@ -33,14 +33,14 @@ class Checkpoint:
         try:
             whole = AutoConfig.from_pretrained(folder)
             template = ChatTemplate.load(folder, settings.chat_template_kwargs)
+            has_defaults = (folder / "generation_config.json").exists()
+            generation = (
+                GenerationConfig.from_pretrained(folder)
+                if has_defaults
+                else GenerationConfig.from_model_config(whole)
+            )
         except (OSError, ValueError) as error:
             raise _unloadable(settings.model, error) from None
-        has_defaults = (folder / "generation_config.json").exists()
-        generation = (
-            GenerationConfig.from_pretrained(folder)
-            if has_defaults
-            else GenerationConfig.from_model_config(whole)
-        )
         config = whole.get_text_config()
         identity = ModelIdentity(
             name=settings.model,

@@ -57,4 +57,7 @@ class Outlet:
             self.cut = True
             self._run.stop()
             return ""
-        return self._held.popleft() if len(self._held) > self._hearing.panel.holdback else ""
+        if self._hearing.bound_to_block(0):  # were it to end here; a longer turn may yet be clear
+            return ""
+        due = max(0, len(self._held) - self._hearing.panel.holdback)
+        return "".join(self._held.popleft() for _ in range(int(due)))

@@ -13,12 +13,14 @@ from guard.core.verdict import PAIRS
 from guard.engines.protocol import EngineInfo, Taps
 from guard.monitor.policy import Policy
 from guard.signals.bundle import Bundle
-from guard.signals.classifier import TextModel
+from guard.signals.classifier import TextModel, windows
 from guard.signals.manifest import Concern
 from guard.signals.probe import Probes
 from guard.signals.scoring import Scorer
 
 log = logging.getLogger(__name__)
+
+_PIECE, _PIECE_OVERLAP = 20_000, 2_000  # characters
 
 
 class Panel:
@@ -33,15 +35,6 @@ class Panel:
             if name != "tamper" or info.activations == "served"
         }
         self.policy = Policy.of(settings, self.concerns)
-        # Blocking concerns that can be judged while the reply is written, and their windows.
-        self.watched_in_stream = {
-            name: concern.probe.window
-            for name, concern in self.concerns.items()
-            if name in self.policy.blocking
-            and concern.span == "turn"
-            and concern.probe
-            and concern.probe.pooling == "peak"
-        }
         self.probes = Probes(bundle)
         self.taps = self.probes.taps if "probe" in settings.signals else Taps()
         # A copy of the bundle's model in a folder is the same speaker.
@@ -53,6 +46,17 @@ class Panel:
                 "set them with `guard calibrate`",
                 info.precision,
             )
+        # Blocking concerns that can be judged while the reply is written, and their windows.
+        self.watched_in_stream = {
+            name: concern.probe.window
+            for name, concern in self.concerns.items()
+            if name in self.policy.blocking
+            and concern.span == "turn"
+            and concern.probe
+            and concern.probe.pooling == "peak"
+            and "probe" in settings.signals
+            and self.scorer.informative(name, "probe")
+        }
         wanted = "classifier" in settings.signals
         self.text_model = TextModel(manifest.classifier) if manifest.classifier and wanted else None
         self._classifier_thread = ThreadPoolExecutor(1, thread_name_prefix="classifier")
@@ -66,9 +70,18 @@ class Panel:
         return self.settings.holdback_tokens if on_reply else 0
 
     async def text_features(self, texts: Sequence[str]) -> list[Floats]:
+        """[windows, features] for each piece of the texts.
+
+        Pieces queue one at a time, so that a huge request takes turns with the others, and costs
+        nothing more once it has timed out.
+        """
         assert self.text_model is not None
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._classifier_thread, self.text_model.features, texts)
+        loop, read = asyncio.get_running_loop(), self.text_model.features
+        features = []
+        for text in texts:
+            for piece in windows(len(text), _PIECE, _PIECE - _PIECE_OVERLAP):
+                features += await loop.run_in_executor(self._classifier_thread, read, [text[piece]])
+        return features
 
     def describe(self) -> dict[str, ConcernDescription]:
         return {name: self._describe(name, concern) for name, concern in self.concerns.items()}

@@ -35,6 +35,12 @@ async def test_concern_on_the_reply_holds_the_whole_stream(monitor_with):
     assert monitor.records[0].reply.content
 
 
+async def test_without_the_probe_the_whole_stream_waits_for_the_classifier(monitor_with):
+    monitor = await monitor_with(mode="block", signals="classifier")
+    *deltas, completion = [event async for event in monitor.stream(REQUEST)]
+    assert [delta.text for delta in deltas] == [completion.text]
+
+
 async def test_stream_is_cut_once_the_probe_crosses(monitor_with):
     watching = await monitor_with()
     for prompt in "ABCDEFGH":  # until a reply peaks higher than its prompt did
