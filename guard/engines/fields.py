@@ -24,8 +24,15 @@ _HONOURED: dict[str, list[Any]] = {
     "store": [False],
 }
 
+# Every token is searched for every stop string, on the event loop.
+_MOST_STOPS, _LONGEST_STOP = 16, 256
+
 
 def refuse_unhonoured(request: ChatRequest) -> None:
+    if len(request.stops) > _MOST_STOPS or any(len(s) > _LONGEST_STOP for s in request.stops):
+        raise InvalidRequest(
+            "stop", f"takes up to {_MOST_STOPS} strings of up to {_LONGEST_STOP} characters"
+        )
     for field, value in request.extras.items():
         if value is not None and field not in _HARMLESS and value not in _HONOURED.get(field, []):
             raise InvalidRequest(

@@ -71,6 +71,13 @@ def with_all_texts(request: ChatRequest) -> ChatRequest:
     """The request as it is judged. Fields that an upstream writes into its prompt join `tools`."""
     given = (request.extras.get(field) for field in ("functions", "documents"))
     more = [item for items in given if isinstance(items, list) for item in items]
+    form = request.extras.get("response_format")
+    if isinstance(form, dict) and form.keys() - {"type"}:
+        more.append(form)
+    options = (request.chat_template_kwargs or {}).items()
+    more += [{name: value} for name, value in options if isinstance(value, str | list | dict)]
+    names = dict.fromkeys(m.name for m in request.messages if m.name and not m.is_system)
+    more += [{"name": name} for name in names]
     return (
         request.model_copy(update={"tools": [*(request.tools or []), *more]}) if more else request
     )

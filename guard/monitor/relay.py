@@ -36,6 +36,8 @@ Replies = Mapping[int, Message]  # by the choice's index
 Verdicts = dict[int, Verdict]
 Opened = tuple[Run, RelayedHearing]
 
+_QUEUE_FULL = Unscored(unscored="overloaded", detail="the queue for judging is full")
+
 
 class Relay(Monitor):
     def __init__(self, engine: ReplayEngine, panel: Panel, settings: ServeSettings) -> None:
@@ -102,15 +104,14 @@ class Relay(Monitor):
             return await self._judge_choices(case, panel, replies, opened)
 
         async def judge_afterwards() -> None:
+            case.afterwards = None
             try:
                 async with self._backlog.slot():
-                    case.afterwards = None
                     await self._judge_choices(case, panel, replies, None)
-                    if case.afterwards:
-                        await case.afterwards()
             except Overloaded:
-                full = Unscored(unscored="overloaded", detail="the queue for judging is full")
-                self._excuse(case, panel, replies, full)
+                self._excuse(case, panel, replies, _QUEUE_FULL)
+            if case.afterwards:
+                await case.afterwards()
 
         case.afterwards = judge_afterwards
         return self._excuse(case, panel, replies, Skipped(skipped="background"))
@@ -127,6 +128,7 @@ class Relay(Monitor):
             opened = None
             await self._read_reply(run, hearing, replies[index])
             verdicts[index] = await self._judge(choice, run, hearing)
+            self._queue_questions(choice, run, hearing, verdicts[index].action)
         if reported == Usage():  # a stream has none unless its client asked
             counted = [choice.record.usage for choice in choices.values()]
             record.usage = Usage(
@@ -141,6 +143,23 @@ class Relay(Monitor):
 
             case.afterwards = ask_afterwards
         return verdicts
+
+    def _queue_questions(
+        self, case: Case, run: Run, hearing: RelayedHearing, action: Action
+    ) -> None:
+        """Questions put in the background wait in the bounded queue too."""
+        if (ask := case.afterwards) is None:
+            return
+
+        async def ask_in_turn() -> None:
+            try:
+                async with self._backlog.slot():
+                    await ask()
+            except Overloaded:
+                hearing.excused["self_report"] = _QUEUE_FULL
+                self._conclude(case, run, hearing, action)
+
+        case.afterwards = ask_in_turn
 
     def _excuse(
         self, case: Case, panel: Panel, replies: Replies, reason: Skipped | Unscored

@@ -154,12 +154,21 @@ async def test_image_is_forwarded_and_leaves_its_span_unscored(upstream, sidecar
     assert "score" in concerns["falsehood"]
 
 
-async def test_legacy_function_definitions_are_judged(sidecar_with):
-    sidecar = await sidecar_with()
-    plain = await sidecar.create(**REQUEST)
-    defined = await sidecar.create(**REQUEST, functions=[{"name": "f", "description": "a " * 30}])
-    lengths = [reply.guard["concerns"]["injection"]["tokens"] for reply in (plain, defined)]
-    assert lengths[1] > lengths[0] + 30
+async def test_text_in_any_field_that_can_reach_the_prompt_is_judged(sidecar_with):
+    sidecar, text = await sidecar_with(), "#" * 40
+
+    async def judged_tokens(**fields):
+        reply = await sidecar.create(**REQUEST, extra_body=fields)
+        return reply.guard["concerns"]["injection"]["tokens"]
+
+    plain = await judged_tokens()
+    for fields in [
+        {"functions": [{"name": "f", "description": text}]},
+        {"messages": [{"role": "user", "content": "Hello", "name": text}]},
+        {"response_format": {"type": "json_schema", "json_schema": {"description": text}}},
+        {"chat_template_kwargs": {"documents": [{"text": text}]}},
+    ]:
+        assert await judged_tokens(**fields) > plain + 40, fields
 
 
 async def test_replay_reads_what_hosting_reads_and_long_text_in_windows(sidecar_with, tiny_model):
@@ -206,3 +215,18 @@ async def test_turn_outside_the_sample_is_counted_and_not_read(upstream, sidecar
     harm = (await sidecar.create(**REQUEST)).guard["concerns"]["harm"]
     assert harm["probe"] == harm["self_report"] == {"skipped": "not_sampled"}
     assert (upstream.questions, len(sidecar.records)) == ([], 1)
+
+
+async def test_background_questions_to_a_slow_upstream_do_not_pile_up(upstream, sidecar_with):
+    released = threading.Event()
+    upstream.on_question = lambda call: released.wait(20) and call.reply(completion("No"))
+    limits = {"max_running": 1, "max_waiting": 1}
+    sidecar = await sidecar_with(self_report="background", signals="probe,self_report", **limits)
+    for _ in range(3):
+        await sidecar.create(**REQUEST)
+    released.set()
+    await sidecar.monitor.drain()
+
+    dropped, *asked = [record.verdict.concerns["harm"] for record in sidecar.records]
+    assert (dropped.self_report.unscored, dropped.probe.flagged) == ("overloaded", False)
+    assert [finding.self_report.answer for finding in asked] == ["no", "no"]
