@@ -6,7 +6,7 @@ from typing import Any
 
 from guard.core.config import ServeSettings
 from guard.core.errors import InvalidRequest
-from guard.core.request import ChatRequest
+from guard.core.request import ChatRequest, nesting
 
 
 def decode_json(body: bytes) -> Any:
@@ -24,7 +24,7 @@ def checked_request(body: Any, settings: ServeSettings) -> ChatRequest:
         raise InvalidRequest(
             "messages", f"there are {len(messages)}, and the limit is {settings.max_messages}"
         )
-    if _deeper_than(body, settings.max_json_depth):
+    if nesting(body) > settings.max_json_depth:
         raise InvalidRequest("body", f"is nested more than {settings.max_json_depth} levels deep")
     return ChatRequest.parse(body)
 
@@ -34,15 +34,3 @@ def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text[:20]} is not a finite number")
     return number
-
-
-def _deeper_than(value: Any, depth: int) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(depth):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-    return bool(level)
