@@ -46,7 +46,7 @@ class Runner(Protocol):
     def new_cache(self, prefix: Any = None, length: int = 0) -> Any:
         """An empty cache, or a copy of the first `length` positions of a retired one."""
 
-    def retire(self, cache: Any) -> bool:
-        """The cache takes no more steps. Returns `keeps_prefixes`."""
+    def retire(self, cache: Any) -> None:
+        """The cache takes no more steps."""
 
     def forward(self, steps: Sequence[Step]) -> list[StepOutput]: ...

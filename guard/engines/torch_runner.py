@@ -101,8 +101,8 @@ class PackedRunner:
     def new_cache(self, prefix: KeyValues | None = None, length: int = 0) -> KeyValues:
         return prefix.copy(length) if prefix else KeyValues()
 
-    def retire(self, cache: KeyValues) -> bool:
-        return self.keeps_prefixes
+    def retire(self, cache: KeyValues) -> None:
+        pass
 
     def forward(self, steps: Sequence[Step]) -> list[StepOutput]:
         token = packed_steps.set(steps)
@@ -130,8 +130,8 @@ class PlainRunner:
     def new_cache(self, prefix: None = None, length: int = 0) -> _OwnCache:
         return _OwnCache()
 
-    def retire(self, cache: _OwnCache) -> bool:
-        return self.keeps_prefixes
+    def retire(self, cache: _OwnCache) -> None:
+        pass
 
     @torch.inference_mode()
     def forward(self, steps: Sequence[Step]) -> list[StepOutput]:

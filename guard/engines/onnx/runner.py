@@ -32,9 +32,8 @@ class OnnxRunner:
     def new_cache(self, prefix: KeyValues | None = None, length: int = 0) -> KeyValues:
         return KeyValues(self._geometry, prefix, length)
 
-    def retire(self, cache: KeyValues) -> bool:
+    def retire(self, cache: KeyValues) -> None:
         self._seating.release(cache)
-        return self.keeps_prefixes
 
     def forward(self, steps: Sequence[Step]) -> list[StepOutput]:
         """Decode steps share a pass. Fused attention takes a longer step only by itself."""
