@@ -8,6 +8,7 @@ services:
       GUARD_LOG: /data/turns.jsonl
     ports: ["127.0.0.1:8080:8080", "127.0.0.1:50051:50051"]
     volumes: ["guard:/data"]
+    init: true # or SIGTERM is ignored until the model has loaded
     stop_grace_period: 75s
     restart: unless-stopped
   prometheus:
