@@ -112,7 +112,8 @@ def sigmoid_fit(logits: Floats, labels: Bools, least_slope: float = 0.0) -> Sigm
 
 def _balancing(labels: Bools) -> Floats:
     """[examples], under which each class weighs one half."""
-    return np.where(labels, 0.5 / labels.sum(), 0.5 / (~labels).sum())
+    weights: Floats = np.where(labels, 0.5 / labels.sum(), 0.5 / (~labels).sum())
+    return weights
 
 
 def _log_loss(logits: Floats, targets: Floats) -> Floats:

@@ -41,6 +41,7 @@ def servers_running():
     return {p.pid for p in psutil.Process().children(recursive=True) if "serve" in p.cmdline()}
 
 
+@pytest.mark.slow
 def test_short_run_times_real_servers_and_plain_transformers(tiny_model, tiny_bundle, tmp_path):
     settings = MonitorSettings(model=str(tiny_model), bundle=tiny_bundle, signals=[], threads=1)
     rival = Server(settings)

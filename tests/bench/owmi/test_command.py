@@ -235,6 +235,7 @@ def cluster(monkeypatch):
         yield head.stdout.readline().strip()
 
 
+@pytest.mark.slow
 def test_a_ray_cluster_gives_the_same_trials(finished, owmi, cluster, tmp_path, monkeypatch):
     assert cluster.startswith("127.0.0.1:")
     monkeypatch.chdir(tmp_path)
