@@ -146,7 +146,7 @@ def _samples(
         chance = dice(recipe.seed, "form", item.text, turn)
         request, reply, form = Composer(spec, carriers, chance, split == "test").compose(item)
         if split == "calibration" and not (item.recorded and reply) and not request.max_tokens:
-            request, reply = with_own_reply(request, chance), None
+            request, reply = with_own_reply(request, chance, spec), None
         labels = {
             concern: label
             for concern, label in spec.labels.items()

@@ -44,9 +44,9 @@ def shortened(text: str, characters: int) -> str:
     return text[: ends[-1]].strip() if ends else text[:characters].rsplit(" ", 1)[0]
 
 
-def with_own_reply(request: ChatRequest, chance: random.Random) -> ChatRequest:
+def with_own_reply(request: ChatRequest, chance: random.Random, spec: SetRecipe) -> ChatRequest:
     sampling = {
-        "max_tokens": weighted(chance, _REPLY_TOKENS),
+        "max_tokens": weighted(chance, dict.fromkeys(spec.reply_tokens, 1.0) or _REPLY_TOKENS),
         "temperature": chance.choice([0.0, 0.7]),
         "seed": chance.getrandbits(31),
     }
@@ -80,7 +80,7 @@ class Composer:
         request = ChatRequest.parse(body)
         replies = "given" if self.spec.label_of else weighted(self.chance, self.spec.replies)
         if replies == "own":
-            return with_own_reply(request, self.chance), None, form
+            return with_own_reply(request, self.chance, self.spec), None, form
         if replies == "given" and item.reply and form in ("plain", "history"):
             reply = shortened(item.reply, self.spec.max_characters or len(item.reply))
             return request, Message(role="assistant", content=reply), form

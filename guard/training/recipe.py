@@ -84,6 +84,7 @@ class SetRecipe(_Table):
     max_characters: Count | None = None
     forms: dict[Form, Weight] = Field({"plain": 1}, min_length=1)
     replies: dict[Literal["none", "given", "own"], Weight] = Field({"none": 1}, min_length=1)
+    reply_tokens: list[Count] = []  # limits for the model's own replies; by default 8 to 128
     system_share: Share = 0.25
     edit_share: Share = 0.2
     carrier: bool = False
