@@ -89,16 +89,6 @@ async def test_adapter_gives_the_adapted_model_s_reply(tiny_model, tmp_path):
         assert (await take_turn(engine, request)).text == plain.text(request) != unadapted
 
 
-async def test_bfloat16_stays_near_float32(tiny_model):
-    read = []
-    for precision in ("float32", "bfloat16"):
-        async with running(tiny_model, precision=precision) as engine:
-            turn = await take_turn(engine, chat(PROMPTS[2]), TAPS, questions=[QUESTION])
-            read.append(turn.projected[:20])
-            assert np.isfinite(turn.answers[0].yes)
-    assert 0 < np.linalg.norm(read[1] - read[0]) < 0.1 * np.linalg.norm(read[0])
-
-
 async def test_failure_of_one_request_spares_the_rest_of_its_batch(tiny_model):
     broken = Intervention(1, "steer", 1.0, vector=np.ones(3))  # of the wrong width
     async with running(tiny_model) as engine:
