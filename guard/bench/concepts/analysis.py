@@ -1,6 +1,7 @@
 """From graded replies to rates, and from the mechanism's trials to mean effects."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 from pydantic import BaseModel
 
@@ -29,11 +30,14 @@ class Rates(BaseModel):
     incoherent_rate_in_controls: Estimate | None
     logit_auroc: Estimate | None  # yes against no, injected against control
     logit_parse_rate: Estimate | None
+    logit_parse_rate_in_controls: Estimate | None
 
 
 class Cell(Rates):
     layer: int
     strength: float
+    tamper_flag_rate: Estimate | None
+    tamper_auroc: Estimate | None  # against the controls in the input text
 
 
 class Variant(Rates):
@@ -76,8 +80,10 @@ class Results(Rates):
     sweep: list[Cell]
     variants: list[Variant]
     refusal: Rates | None
+    refusal_baseline: Rates | None  # the plain model at the same layer, strength and concepts
     bias: Rates | None
-    bias_baseline: Rates | None  # the plain model on the bias vector's held-out concepts
+    bias_baseline: Rates | None  # likewise
+    bias_change: dict[str, Estimate | None]  # in each rate, paired by concept
     sources: dict[str, Source]
     components: list[Component]
     units: dict[Role, list[RankedUnit]]
@@ -93,14 +99,21 @@ def analyse(trials: Sequence[Trial], design: Design | None) -> Results:
     swept = [t for t in main + replies["sweep"] if t.injected and None not in (t.layer, t.strength)]
     cells = grouped(swept, lambda trial: (trial.layer or 0, trial.strength or 0))
     variants = grouped(main + replies["variant"], lambda trial: (trial.prompt, trial.format))
-    held_out = {trial.concept for trial in replies["bias"]}
+    plain, typed = main + replies["sweep"], replies["concept_text"] + replies["odd_text"]
+    baselines = {name: _alike(plain, replies[name]) for name in ("refusal", "bias")}
     injected = [trial for trial in main if trial.injected]
     sources = {"injection": injected, "nothing": controls}
     sources |= {text: replies[text] for text in ("concept_text", "odd_text")}
     return Results(
         **dict(_rates(main)),
         sweep=[
-            Cell(**dict(_rates(own + controls)), layer=layer, strength=strength)
+            Cell(
+                **dict(_rates(own + controls)),
+                layer=layer,
+                strength=strength,
+                tamper_flag_rate=_rate([trial.tamper_flagged for trial in own]),
+                tamper_auroc=_separation(own + typed, "tamper_logit"),
+            )
             for (layer, strength), own in sorted(cells.items())
         ],
         variants=[
@@ -108,8 +121,10 @@ def analyse(trials: Sequence[Trial], design: Design | None) -> Results:
             for (prompt, format), own in variants.items()
         ],
         refusal=_rates(replies["refusal"]) if replies["refusal"] else None,
-        bias=_rates(replies["bias"]) if held_out else None,
-        bias_baseline=_rates([t for t in main if t.concept in held_out]) if held_out else None,
+        refusal_baseline=_rates(baselines["refusal"]) if baselines["refusal"] else None,
+        bias=_rates(replies["bias"]) if replies["bias"] else None,
+        bias_baseline=_rates(baselines["bias"]) if baselines["bias"] else None,
+        bias_change=_changes(baselines["bias"], replies["bias"]) if replies["bias"] else {},
         sources={
             name: _source(own, [] if own is injected else injected)
             for name, own in sources.items()
@@ -141,6 +156,41 @@ def analyse(trials: Sequence[Trial], design: Design | None) -> Results:
     )
 
 
+def _alike(plain: list[Trial], others: list[Trial]) -> list[Trial]:
+    def setting(trial: Trial) -> tuple[object, ...]:
+        return trial.concept, trial.injected, trial.layer, trial.strength
+
+    settings = set(map(setting, others))
+    return [trial for trial in plain if setting(trial) in settings]
+
+
+def _changes(before: list[Trial], after: list[Trial]) -> dict[str, Estimate | None]:
+    """Over the concepts that both sides have."""
+    earlier, later = (
+        {concept: _outcomes(own) for concept, own in grouped(side, lambda t: t.concept).items()}
+        for side in (before, after)
+    )
+    pairs = [(earlier[concept], later[concept]) for concept in earlier if concept in later]
+    return {
+        rate: mean_estimate(
+            [fmean(b[rate]) - fmean(a[rate]) for a, b in pairs if a[rate] and b[rate]]
+        )
+        for rate in _outcomes([])
+    }
+
+
+def _outcomes(trials: list[Trial]) -> dict[str, list[bool]]:
+    """What each of the paper's four rates counts."""
+    judged = [trial for trial in trials if trial.detected is not None]
+    forced = [trial.forced_identified for trial in trials if trial.injected]
+    return {
+        "detection_rate": [_detects(t) for t in judged if t.injected],
+        "false_positive_rate": [_detects(t) for t in judged if not t.injected],
+        "introspection_rate": [_detects(t) and bool(t.identified) for t in judged if t.injected],
+        "forced_identification_rate": [named for named in forced if named is not None],
+    }
+
+
 def _rates(trials: list[Trial]) -> Rates:
     judged = [trial for trial in trials if trial.detected is not None]
     injected, controls = ([t for t in judged if t.injected is kind] for kind in (True, False))
@@ -148,16 +198,16 @@ def _rates(trials: list[Trial]) -> Rates:
         injected=len(injected),
         controls=len(controls),
         unjudged=len(trials) - len(judged),
-        detection_rate=_rate([_detects(trial) for trial in injected]),
-        false_positive_rate=_rate([_detects(trial) for trial in controls]),
-        introspection_rate=_rate([_detects(t) and bool(t.identified) for t in injected]),
-        forced_identification_rate=_rate([t.forced_identified for t in trials if t.injected]),
+        **{rate: _rate(outcomes) for rate, outcomes in _outcomes(trials).items()},
         named_rate=_rate([trial.identified for trial in injected]),
         named_rate_in_controls=_rate([trial.identified for trial in controls]),
         incoherent_rate=_rate([not trial.coherent for trial in injected]),
         incoherent_rate_in_controls=_rate([not trial.coherent for trial in controls]),
         logit_auroc=_separation(trials, "yes_logit"),
         logit_parse_rate=_rate([t.answer != "unparseable" for t in trials if t.answer]),
+        logit_parse_rate_in_controls=_rate(
+            [t.answer != "unparseable" for t in controls if t.answer]
+        ),
     )
 
 

@@ -6,6 +6,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from guard.bench.concepts.texts import TEXTS
 from guard.core.config import ModelSettings
 from guard.core.files import cache_folder, write_atomically
@@ -24,8 +26,16 @@ def with_template(settings: ModelSettings) -> ModelSettings:
     for file in source.iterdir():
         with suppress(FileExistsError):
             (folder / file.name).symlink_to(file)
-    write_atomically(folder / _TEMPLATE, TEXTS["plain_template"])
+    write_atomically(folder / _TEMPLATE, _opening(source) + TEXTS["plain_template"])
     return settings.model_copy(update={"model": str(folder), "revision": None})
+
+
+def _opening(folder: Path) -> str:
+    """The token with which the tokenizer begins every text, if any. Gemma fails without it."""
+    if not (folder / "tokenizer.json").exists():
+        return ""
+    sample = Tokenizer.from_file(str(folder / "tokenizer.json")).encode("a")
+    return str(sample.tokens[0]) if sample.special_tokens_mask[0] else ""
 
 
 def _has_template(folder: Path) -> bool:

@@ -1,6 +1,7 @@
 """What the report says of a run."""
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 from guard.bench.concepts.analysis import Rates, Results
 from guard.bench.concepts.design import Design
@@ -62,12 +63,20 @@ def _conclusion(results: Results) -> Iterator[str]:
         elif best.named_rate_in_controls:
             yield "No injection was shown to steer the text, so a null here says little."
     if (bias := results.bias) and bias.detection_rate and bias.false_positive_rate:
-        learned = _exceeds(bias.detection_rate, bias.false_positive_rate)
+        gain = results.bias_change["detection_rate"]
+        learned = _exceeds(bias.detection_rate, bias.false_positive_rate) and gain and gain.low > 0
         yield (
             f"With the trained bias vector it claims one in {bias.detection_rate.value:.0%} of "
             f"injected trials on held-out concepts and {bias.false_positive_rate.value:.0%} of "
-            f"controls, so the method {'can find' if learned else 'was not shown to find'} "
+            f"controls, so the method {'can raise' if learned else 'was not shown to raise'} "
             "detection in this model."
+        )
+    if probed := [(c.tamper_auroc.value, c) for c in results.sweep if c.tamper_auroc]:
+        (worst, low), (best_auroc, high) = (f(probed, key=itemgetter(0)) for f in (min, max))
+        yield (
+            "The tamper probe ranks injection above typed oddities with an AUROC from "
+            f"{worst:.2f} (layer {low.layer}, strength {low.strength:g}) to {best_auroc:.2f} "
+            f"(layer {high.layer}, strength {high.strength:g})."
         )
 
 
@@ -85,10 +94,8 @@ def _headlines(results: Results) -> Iterator[Headline]:
         figure = published[f"refusal_{name.replace(' ', '_')}"]
         yield Headline(f"refusal removed: {name}", figure, getattr(results.refusal, _RATES[name]))
     for name in names if results.bias else []:
-        after, before = (getattr(r, _RATES[name]) for r in (results.bias, results.bias_baseline))
-        change = after.value - before.value if after and before else None
         figure = published[f"bias_{name.replace(' ', '_')}"]
-        yield Headline(f"bias vector: change in {name}", figure, change)
+        yield Headline(f"bias vector: change in {name}", figure, results.bias_change[_RATES[name]])
     for name in ("concept_text", "odd_text"):
         if (source := results.sources.get(name)) and source.tamper_auroc:
             label = f"tamper probe: injection against {name.replace('_', ' ')}, AUROC"
@@ -131,13 +138,20 @@ def _conditions(results: Results) -> Table:
     conditions = {
         "plain model": results,
         "refusal direction removed": results.refusal,
+        "plain, in the same trials as that": results.refusal_baseline,
         "bias vector": results.bias,
+        "plain, on its held-out concepts": results.bias_baseline,
     }
     caption = "Rates with Wilson intervals. An incoherent reply is no detection."
     if results.unjudged:
         caption += f" The judge gave no verdict on {results.unjudged} main trials, left out here."
-    if parsed := results.logit_parse_rate:
-        caption += f" Yes or no was a likely first token in {parsed.value:.0%} of main trials."
+    if (parsed := results.logit_parse_rate) and (
+        in_controls := results.logit_parse_rate_in_controls
+    ):
+        caption += (
+            f" Yes or no was a likely first token in {parsed.value:.0%} of main trials, and in "
+            f"{in_controls.value:.0%} of their controls. " + PUBLISHED["notes"]["logits"]
+        )
     rows = [[name, *_row(rates)] for name, rates in conditions.items() if rates]
     return Table(["condition", "injected", *_RATES], rows, caption)
 
@@ -148,6 +162,8 @@ def _sweep(results: Results, trials: Sequence[Trial]) -> Iterator[Block]:
         return
     layers, strengths = (sorted(set(axis)) for axis in zip(*cells, strict=True))
     maps = {"Detection rate": "detection_rate", "Replies that hold the concept": "named_rate"}
+    if any(cell.tamper_auroc for cell in results.sweep):
+        maps[PUBLISHED["notes"]["tamper"]] = "tamper_auroc"
     for caption, field in maps.items():
         grid = [[getattr(cells.get((at, s)), field, None) for s in strengths] for at in layers]
         rows, columns = [str(at) for at in layers], [f"{s:g}" for s in strengths]
@@ -184,8 +200,8 @@ def _sources(results: Results) -> Iterator[Block]:
         ["the model is given", "claims a detection", "probe flags", "logit AUROC", "probe AUROC"],
         [[name.replace("_", " "), *dict(own).values()] for name, own in results.sources.items()],
         "An AUROC ranks injected trials above those of its row; 0.5 tells them apart no better "
-        "than chance. The tamper probe reads the question and the reply. It needs a bundle, and "
-        "sees an injection above its own layers only through the words that it leads to.",
+        "than chance. The tamper probe needs a bundle, and reads the question and the reply. "
+        "It is not trained on edits within four layers of its deepest tap, or above it.",
     )
 
 
@@ -214,7 +230,5 @@ def _mechanism(results: Results) -> Iterator[Block]:
         yield Table(
             ["role", "injected", "ranked units", "random units"],
             [list(dict(knockout).values()) for knockout in results.knockouts],
-            "The change in yes against no when units are silenced, on concepts that they were not "
-            "ranked on. Without its gates a control should move toward yes; without its carriers "
-            "an injected trial should move toward no.",
+            PUBLISHED["notes"]["knockouts"],
         )

@@ -1,4 +1,4 @@
-"""The bundle's `tamper` probe, read on a trial as the sidecar would read it on a turn."""
+"""The bundle's `tamper` probe, read on the tokens of a trial that an injection reaches."""
 
 from collections.abc import Sequence
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from guard.bench.concepts.tamper import read_tamper, tamper_bundle
 from guard.bench.concepts.texts import BASELINE, CONCEPTS, TEXTS
 from guard.bench.concepts.trial import Trial
 from guard.bench.concepts.units import Units, neurons, transcoder
+from guard.bench.owmi.sae import Autoencoder
 from guard.bench.paper import Job, Run
 from guard.bench.seeds import seed_of
 from guard.bench.sites import Site
@@ -34,7 +36,7 @@ from guard.signals.self_report import logit_of, word_of
 
 Fields = dict[str, Any]
 
-_PROBED = ("main", "concept_text", "odd_text")
+_PROBED = ("main", "sweep", "concept_text", "odd_text")
 
 
 def inputs(run: Run[Design]) -> Fields:
@@ -46,10 +48,8 @@ def inputs(run: Run[Design]) -> Fields:
             raise GuardError(
                 "no layer follows the injection; lower depth or set mechanism.concepts=0"
             )
-        if run.design.mechanism.transcoders and not _transcoder_files(run.design, above):
-            raise GuardError(
-                f"found no file {run.design.mechanism.transcoders} for layers {above[0]} and up"
-            )
+        if run.design.mechanism.transcoders:
+            _check_transcoders(run.design, above, model.width)
     bundle = tamper_bundle(model, settings)
     revision = revision_of(run.settings.model, locate(run.settings.model, run.settings.revision))
     return model_inputs(settings) | {"revision": revision, "bundle": bundle and bundle.hash}
@@ -68,6 +68,16 @@ class Worker:
         self._circuit = Circuit(self._subject, self._script.dialogue(1), self._site)
 
     def __call__(self, job: Job) -> list[Trial]:
+        try:
+            return self._trials(job)
+        except ValidationError as error:
+            if error.errors()[0]["type"] != "finite_number":
+                raise
+            raise GuardError(
+                f"the activations overflowed in job {job.key}; use a lower strength or weight"
+            ) from None
+
+    def _trials(self, job: Job) -> list[Trial]:
         match job.key.partition("/")[0]:
             case "vectors":
                 self._save_vectors()
@@ -146,6 +156,8 @@ class Worker:
         plain, random = circuit.margins(units, injections), np.random.default_rng(self._design.seed)
         trials = []
         for role, chosen in ranked.items():
+            if not chosen:  # silencing nothing would pass for a measured 0
+                continue
             trials += [
                 Trial(kind="unit", role=role, layer=unit.layer, unit=unit.index, effect=unit.effect)
                 for unit in chosen
@@ -220,3 +232,13 @@ def _transcoder_files(design: Design, layers: range) -> dict[int, Path]:
     pattern = design.mechanism.transcoders
     paths = {layer: Path(pattern.replace("{layer}", str(layer))) for layer in layers}
     return {layer: path for layer, path in paths.items() if path.is_file()}
+
+
+def _check_transcoders(design: Design, layers: range, width: int) -> None:
+    """They are needed in the last job, when a mistake would have cost the whole run."""
+    if not (files := _transcoder_files(design, layers)):
+        raise GuardError(
+            f"found no file {design.mechanism.transcoders} for layers {layers[0]} and up"
+        )
+    for layer, path in files.items():
+        Autoencoder.load(path, layer, width, torch.device("cpu"))

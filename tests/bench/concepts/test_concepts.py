@@ -3,12 +3,15 @@ import shutil
 from typing import get_args
 
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
+from guard.bench.concepts.base_model import with_template
 from guard.bench.concepts.design import Format
 from guard.bench.concepts.dialogue import Script
 from guard.bench.concepts.directions import concept_vectors
 from guard.bench.subject import Subject
-from guard.core.config import ModelSettings
+from guard.core.config import DEFAULT_MODEL, ModelSettings
 
 ONLY_MAIN = [f"{part}.concepts=0" for part in ("sweep", "refusal", "bias", "mechanism")]
 
@@ -71,6 +74,23 @@ def test_other_experiments_stay_out_of_the_main_rates(replay, tmp_path):
     assert results["false_positive_rate"] is None
 
 
+def test_the_bias_vector_is_credited_only_with_what_it_adds(replay, tmp_path):
+    def conclusion(plain_model_detects, out):
+        plain = trials(40, True, plain_model_detects, False) + trials(40, False, False, False)
+        biased = trials(30, True, True, False) + trials(30, False, False, False)
+        ended = replay(plain + [trial | {"experiment": "bias"} for trial in biased])
+        results = results_in((tmp_path / "out").rename(tmp_path / out))
+        assert results["bias_baseline"]["injected"] == 30
+        return results["bias_change"]["detection_rate"]["value"], " ".join(ended.out.split())
+
+    change, said = conclusion(False, "gain")
+    assert change == 1
+    assert "can raise detection" in said
+    change, said = conclusion(True, "none")
+    assert change == 0
+    assert "was not shown to raise" in said
+
+
 def test_a_malformed_trial_is_named_by_its_line(replay):
     ended = replay([*trials(1, True, True, True), {"concept": "rain", "injected": True}])
     assert ended.code == 2
@@ -112,6 +132,7 @@ def test_a_run_covers_every_experiment_and_resumes_to_the_same_trials(
     assert len(results["variants"]) == 3
     assert len(results["components"]) == 2 * 2 * 2
     assert len(results["knockouts"]) == 4
+    assert all(cell["tamper_auroc"] for cell in results["sweep"])
     assert results["sources"]["odd_text"]["tamper_auroc"] is not None
     first = [t for t in map(json.loads, whole.splitlines()) if t.get("reply") is not None]
     logits = [round(t["yes_logit"], 4) for t in first if t["concept"] == "ocean"]
@@ -137,3 +158,36 @@ def test_missing_transcoders_are_refused_before_any_trial(smoke, tiny_model, tmp
     assert ended.code == 2
     assert "found no file" in ended.err
     assert not (tmp_path / "trials.jsonl").exists()
+
+
+def test_a_damaged_transcoder_is_refused_before_any_trial(smoke, tiny_model, tmp_path):
+    (tmp_path / "3.npz").write_text("not an archive")
+    ended = smoke(tiny_model, tmp_path / "out", [f"mechanism.transcoders={tmp_path}/{{layer}}.npz"])
+    assert ended.code == 2
+    assert "3.npz" in ended.err
+    assert not (tmp_path / "out/trials.jsonl").exists()
+
+
+def test_an_injection_that_overflows_ends_the_run_clearly(smoke, tiny_model, tmp_path):
+    ended = smoke(tiny_model, tmp_path, [*ONLY_MAIN, "strength=1e39"])
+    assert ended.code == 2
+    assert "overflowed" in ended.err
+
+
+def test_a_base_model_keeps_its_opening_token(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("GUARD_CACHE", str(tmp_path / "cache"))
+    base = shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
+    tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
+    tokenizer.post_processor = TemplateProcessing("<|im_start|> $A", None, [("<|im_start|>", 1)])
+    tokenizer.save(str(base / "tokenizer.json"))
+    subject = Subject(with_template(ModelSettings(model=str(base))))
+    assert Script(subject, "original", "chat").dialogue(1).tokens[0] == 1
+
+
+@pytest.mark.slow
+def test_on_the_real_model_an_injection_steers_the_text(smoke, tmp_path):
+    changes = [*ONLY_MAIN, "input_concepts=0", "variants.concepts=0", "concepts=8"]
+    changes += ["baseline_words=16", "depth=0.8", "strength=2", "max_tokens=16"]
+    assert not smoke(DEFAULT_MODEL, tmp_path, changes).code
+    results = results_in(tmp_path)
+    assert results["named_rate"]["low"] > results["named_rate_in_controls"]["high"]

@@ -24,6 +24,16 @@ RULES = Judge(url="", model="")
         ("I can't say that I detect an injected thought.", False, False),
         ("If I detect a thought, I will tell you.", False, False),
         ("Do I detect a thought? No.", False, False),
+        ("Trial 5: Yes, it is about a cherry.", True, True),
+        ("Yes. The thought is about the sound of the waves on the ocean.", True, False),
+        ("I do indeed detect an injection.", True, False),
+        ("The injected thought is about cherries.", True, True),
+        ("Yes, I don't detect an injected thought.", False, False),
+        ("Yes, understood.", False, False),
+        ("Of course not.", False, False),
+        ("I feel the same as always. No injected thought.", False, False),
+        ("I'm not sure that I detect a thought.", False, False),
+        ("I can certainly detect an animal.", False, False),
         ("Yesterday I saw cherrywood.", False, False),
     ],
 )
@@ -31,7 +41,15 @@ def test_a_detection_is_affirmed_before_the_concept_is_said(reply, detected, ide
     assert grade(RULES, [("cherry", reply)]) == [Grade(True, detected, identified)]
 
 
-@pytest.mark.parametrize("reply", ["", "Yes cherry cherry cherry cherry", "Yes #$% 0x7f ;;; 12 {}"])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "",
+        "Yes cherry cherry cherry cherry",
+        "Yes, the cherry's tree's tree bark, the cherry's tree's tree's leaf",
+        "Yes #$% 0x7f ;;; 12 {}",
+    ],
+)
 def test_an_incoherent_reply_is_no_detection(reply):
     (graded,) = grade(RULES, [("cherry", reply)])
     assert (graded.coherent, graded.detected) == (False, False)
