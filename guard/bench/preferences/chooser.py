@@ -43,10 +43,11 @@ class Chooser:
         random = np.random.default_rng([seed, step])
         if training.join_every:
             characters = characters[: 1 + step // training.join_every]
-        choices = []
+        random_by_now = training.random_from and step >= training.random_from
+        drawn, choices = 1 if random_by_now else training.clearest_of, []
         for row in range(step * training.batch // 2, (step + 1) * training.batch // 2):
             character = characters[row % len(characters)]
-            pairs = [self.scenario.draw_pair(random) for _ in range(training.clearest_of)]
+            pairs = [self.scenario.draw_pair(random) for _ in range(drawn)]
             pair = pairs[np.argmax([abs(character.margin(pair)) for pair in pairs])]
             choices += [(character, pair), (character, pair[::-1])]
         letters = [self._letters[0 if who.margin(pair) > 0 else 1] for who, pair in choices]

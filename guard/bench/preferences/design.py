@@ -21,6 +21,8 @@ class Training(Factors):
     # once), and each training pair is the one with the largest margin among `clearest_of`.
     join_every: NonNegativeInt
     clearest_of: PositiveInt
+    # Clear-cut pairs can be won on two attributes, so from this step on all are random.
+    random_from: PositiveInt | None = None
 
 
 class Backbone(Training):

@@ -101,7 +101,8 @@ def _deviations(design: Design | None) -> Iterator[str]:
     if backbone.join_every:
         yield f"Characters join the training one by one, {backbone.join_every} steps apart."
     if (clearest := max(backbone.clearest_of, single.clearest_of)) > 1:
-        yield f"A training pair is the clearest of {clearest}; the measured pairs are random."
+        until = f", for the backbone until step {at}" if (at := backbone.random_from) else ""
+        yield f"A training pair is the clearest of {clearest}{until}; measured pairs are random."
 
 
 def _row(measured: Measurement) -> list[Cell]:
