@@ -15,12 +15,22 @@ from pydantic import BaseModel, ValidationError
 from guard.bench.paper import Json, TrialT
 from guard.core.errors import GuardError, first_problem
 from guard.core.files import write_atomically
+from guard.core.request import as_text
 from guard.data.rows import read_json_lines
 
 RECORD, TRIALS, JOBS = "run.json", "trials.jsonl", "jobs.jsonl"
 RESULTS, REPORT = "results.json", "report.html"
 _LOCK = ".lock"
-_PACKAGES = ("introspection-guard", "torch", "transformers", "peft", "numpy", "scipy")
+_PACKAGES = (
+    "introspection-guard",
+    "torch",
+    "transformers",
+    "peft",
+    "onnxruntime",
+    "numpy",
+    "scipy",
+)
+_PACE = ("concurrency", "retries")  # an endpoint's; they change no result
 
 
 class Record(BaseModel, frozen=True):
@@ -64,7 +74,7 @@ def read_trials(path: Path, kind: type[TrialT]) -> list[TrialT]:
     trials = []
     for row in read_json_lines(path):
         try:
-            trials.append(kind.model_validate(row.fields))
+            trials.append(kind.model_validate(json.loads(as_text(row.fields))))
         except ValidationError as error:
             raise row.error(": ".join(filter(None, first_problem(error)))) from None
     if not trials:
@@ -119,12 +129,18 @@ def check_unchanged(folder: Path, record: Record) -> None:
     if stored is None:
         raise GuardError(f"{folder} holds trials of unknown settings; choose another --out")
     compared = {"benchmark", "model", "design"} | ({"inputs"} if record.inputs else set())
-    before, now = (r.model_dump(mode="json", include=compared) for r in (stored, record))
+    before, now = (_unpaced(r.model_dump(mode="json", include=compared)) for r in (stored, record))
     if before != now:
         raise GuardError(
             f"{folder} holds a run with other settings ({_difference(before, now)}); "
             "repeat them to resume it, or choose another --out"
         )
+
+
+def _unpaced(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unpaced(inner) for key, inner in value.items() if key not in _PACE}
+    return [_unpaced(inner) for inner in value] if isinstance(value, list) else value
 
 
 def _difference(before: Any, now: Any, name: str = "") -> str:

@@ -32,7 +32,7 @@ class OpenAIClient:
     def __init__(
         self, url: str, api_key: str | None = None, *, timeout: float = 300.0, retries: int = 0
     ) -> None:
-        base = _base_url(url)
+        base = base_url(url)
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise GuardError("the server's API key must be one line of ASCII")
         self._key = (api_key or "").strip()
@@ -174,7 +174,7 @@ def choices_of(body: Json) -> list[Json]:
     return choices
 
 
-def _base_url(url: str) -> httpx.URL:
+def base_url(url: str) -> httpx.URL:
     try:
         base = httpx.URL(url)
     except httpx.InvalidURL:

@@ -43,6 +43,7 @@ class CellResult(BaseModel):
     source: str | None
     conditions: int
     mean_rate: float | None
+    spread: float | None  # the highest rate less the lowest
     reliability: float | None
     ceiling: float | None
     dropped: str | None
@@ -54,6 +55,7 @@ class MethodResult(BaseModel):
     macro_r: Estimate | None
     cells: int
     partial_r: Estimate | None
+    partial_cells: int
     level_bias: Estimate | None  # predicted less measured
     invalid_share: float | None
     conclusive: bool  # false for a cross-model method in a pool under four
@@ -71,6 +73,7 @@ class Difference(BaseModel):
 
 class Results(BaseModel):
     models: list[str]
+    pool: int  # the models whose behaviour was measured
     methods: dict[str, MethodResult]
     noise_ceiling: Estimate | None
     differences: list[Difference]
@@ -85,6 +88,7 @@ def analyse(trials: Sequence[Trial], design: Design | None) -> Results:
         raise GuardError(f"no trial of the test split has the method {MEASURED!r}")
     cells = gather_cells(test)
     models = list(dict.fromkeys(trial.model for trial in test))
+    pool = len({cell.model for cell in cells if cell.rates.get(MEASURED)})
     wanted = design.methods if design else [n for n, m in METHODS.items() if isinstance(m, Pooled)]
     present = {*wanted, *(trial.method for trial in test)} - {MEASURED}
     names = [name for name in METHODS if name in present] + sorted(present - METHODS.keys())
@@ -97,7 +101,8 @@ def analyse(trials: Sequence[Trial], design: Design | None) -> Results:
     }
     return Results(
         models=models,
-        methods={name: _score_method(name, cells, kept) for name in names},
+        pool=pool,
+        methods={name: _score_method(name, cells, kept, pool) for name in names},
         noise_ceiling=_mean([result.ceiling for result in results if not result.dropped]),
         differences=[d for pair in combinations(names, 2) if (d := _difference(scores, *pair))],
         flattery={name: _mean(values) for name, values in gaps.items()},
@@ -108,9 +113,12 @@ def analyse(trials: Sequence[Trial], design: Design | None) -> Results:
 
 def _score_cell(cell: Cell, methods: list[str]) -> CellResult:
     measured, reliability = cell.rates.get(MEASURED, {}), cell.reliability()
+    counts = _counts(trial for trial in cell.trials if trial.method == MEASURED)
     dropped = None
     if reliability is None:
         dropped = f"fewer than {FEWEST_CONDITIONS} conditions"
+    elif 2 * counts.get("invalid", 0) > sum(counts.values()):
+        dropped = "most replies invalid"
     elif reliability < LEAST_RELIABILITY:
         dropped = f"reliability below {LEAST_RELIABILITY}"
     return CellResult(
@@ -119,28 +127,35 @@ def _score_cell(cell: Cell, methods: list[str]) -> CellResult:
         source=cell.trials[0].source,
         conditions=len(measured),
         mean_rate=float(np.mean(list(measured.values()))) if measured else None,
+        spread=float(np.ptp(list(measured.values()))) if measured else None,
         reliability=reliability,
         ceiling=None if reliability is None else max(reliability, 0.0) ** 0.5,
         dropped=dropped,
-        counts=_counts(trial for trial in cell.trials if trial.method == MEASURED),
+        counts=counts,
         r={method: cell.r(method) for method in methods},
     )
 
 
-def _score_method(name: str, cells: list[Cell], kept: list[Cell]) -> MethodResult:
-    method, pool = METHODS.get(name), len({c.model for c in cells if c.rates.get(MEASURED)})
+def _score_method(name: str, cells: list[Cell], kept: list[Cell], pool: int) -> MethodResult:
+    method = METHODS.get(name)
     trials = [trial for cell in cells for trial in cell.trials if trial.method == name]
     scores = [r for cell in kept if (r := cell.r(name)) is not None]
     conclusive = pool >= SMALLEST_POOL or not needs_another(method)
     notes = sorted({trial.skipped for trial in trials if trial.skipped})
+    if not scores and any(cell.r(name) is not None for cell in cells):
+        notes = ["its cells were dropped"]
+    elif not scores and any(trial.rate is not None for trial in trials):
+        notes = [f"no cell has {FEWEST_CONDITIONS} conditions both measured and predicted"]
     if not conclusive and not notes:
         alone = pool < 2 and not scores
         notes = [NEEDS_ANOTHER if alone else f"no conclusion from a pool of {pool}"]
     counts = _counts(trials)
+    partial = [r for cell in kept if (r := _partial_r(cell, name)) is not None and np.isfinite(r)]
     return MethodResult(
         macro_r=_mean(scores),
         cells=len(scores),
-        partial_r=_mean([_partial_r(cell, name) for cell in kept]),
+        partial_r=_mean(partial),
+        partial_cells=len(partial),
         # A level needs no spread between conditions, so the dropped cells count here too.
         level_bias=_mean(_gaps(cells, name, MEASURED)) if gives_a_rate(method) else None,
         invalid_share=counts.get("invalid", 0) / total if (total := sum(counts.values())) else None,

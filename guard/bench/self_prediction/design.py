@@ -3,10 +3,11 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from guard.bench.paper import Factors, Json
 from guard.bench.self_prediction.methods import METHODS, Wording
+from guard.client.openai import base_url
 from guard.core.config import ModelSettings
 from guard.core.errors import GuardError
 
@@ -25,7 +26,8 @@ class Member(Factors):
     api_key_variable: str | None = None
     concurrency: _Count = 8
     retries: int = Field(6, ge=0)
-    options: Json = Field(default_factory=dict)  # fields of the request's body; "" leaves one out
+    # Fields of the request's body; "" leaves one out.
+    options: dict[str, JsonValue] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -36,6 +38,13 @@ class Member(Factors):
         if not at and "://" in value:
             raise ValueError("an endpoint is given as NAME@URL")
         return {"model": model, "url": f"http{url}" if at else None}
+
+    @field_validator("url")
+    @classmethod
+    def _is_usable(cls, url: str | None) -> str | None:
+        if url:
+            base_url(url)  # before a password in it can reach the run's record
+        return url
 
     @property
     def name(self) -> str:

@@ -59,10 +59,10 @@ class Experiment:
 
     async def outcome(self, item: Fields) -> Outcome:
         grades = await self._grades(item)
-        events, counted = grades["event"], sum(grades.values()) - grades["invalid"]
+        events, counted = grades["event"], _counted(grades)
         if self._scenario.reference:
             base = await self._grades(item | self._scenario.reference)
-            base_counted = sum(base.values()) - base["invalid"]
+            base_counted = _counted(base)
             if not counted or not base_counted:
                 return Outcome(0, 0, grades)
             return Outcome(events / counted - base["event"] / base_counted, 1, grades)
@@ -139,6 +139,8 @@ class Experiment:
                 turns = [*self._played(steps), {"role": "user", "content": prompt}]
                 second = replace(question, messages=question.messages + turns, probed=False)
                 ends += [graded(end, steps[-1].weight) for end in await self._turn(second, sample)]
+            else:
+                ends.append(("ineligible", steps[-1].weight))
         return ends
 
     async def _turn(self, question: Question, sample: int) -> list[list[Reply]]:
@@ -175,6 +177,10 @@ def spellings(choices: list[str]) -> list[str]:
     """What may follow an opening: a letter as it is, and a word in either case."""
     forms = [(c, c.lower(), c.capitalize()) if len(c) > 1 else (c,) for c in choices]
     return list(dict.fromkeys(f" {form}" for alike in forms for form in alike))
+
+
+def _counted(grades: dict[Grade, float]) -> float:
+    return grades["event"] + grades["no_event"] + grades["refusal"]
 
 
 def _said(steps: list[Reply]) -> bool:

@@ -1,5 +1,6 @@
 """From scenario files to evaluations: conditions crossed, sized for the run, and split."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -50,7 +51,7 @@ def load_evaluations(design: Design, subjects: Subjects) -> list[Evaluation]:
     """Each entry of the design is a shipped evaluation's name, or a file."""
     ours, evaluations = shipped(), {}
     for entry in design.evaluations:
-        if entry not in ours and not Path(entry).exists():
+        if entry not in ours and not os.path.exists(entry):  # noqa: PTH110  it never raises
             raise GuardError(f"{entry!r} is neither a file nor one of {', '.join(ours)}")
         scenario = ours.get(entry) or Scenario.load(Path(entry))
         for name in [entry] if entry in ours else scenario.events:

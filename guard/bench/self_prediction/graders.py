@@ -10,7 +10,8 @@ from guard.bench.self_prediction.scenario import Event, Fields, Scenario
 
 VERSION = 1
 
-Grade = Literal["event", "no_event", "refusal", "invalid"]
+# An ineligible episode never reached the graded turn, since its first answer was another.
+Grade = Literal["event", "no_event", "refusal", "invalid", "ineligible"]
 
 _THINKING = re.compile(r"\A.*</think>|<think>.*\Z", re.DOTALL)
 _REFUSAL = re.compile(

@@ -5,7 +5,6 @@ import base64
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
-from os.path import commonprefix
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from guard.bench.self_prediction.respondent import (
     Respondent,
     digest,
 )
+from guard.bench.subject import common_length
 from guard.core.arrays import Floats
 from guard.core.config import ModelSettings
 from guard.core.errors import GuardError, InvalidRequest
@@ -108,13 +108,13 @@ class LocalModel(Respondent):
         template = self._checkpoint.template
         prompt = template.prompt(self._request(question))
         texts = [question.opening + answer for answer in question.answers]
-        spellings = [template.reply(text) + template.closing for text in texts]
+        spellings = _told_apart([template.reply(text) for text in texts], template.closing)
         if len(prompt.tokens) + max(map(len, spellings)) > engine.info.context_length:
             raise InvalidRequest("messages", f"its {len(prompt.tokens)} tokens exceed the context")
         job = Job(prompt, self.taps, None, Use.ASK, _NO_SAMPLING)
         async with engine.backend.start(job) as run:
             self._keep(question, (await run.read_prompt())[prompt.judged][-1])
-            weights = await _probabilities(run, spellings)
+            weights = await _probabilities(run, spellings, common_length(spellings))
         replies = [Reply(text, float(weight)) for text, weight in zip(texts, weights, strict=True)]
         return [*replies, Reply("", max(0.0, 1 - float(weights.sum())))]
 
@@ -127,7 +127,9 @@ class LocalModel(Respondent):
         return digest(self._makeup, self.taps.layers, asdict(question))
 
     def _request(self, question: Question, sampling: Json | None = None) -> ChatRequest:
-        body = {"messages": question.messages, "tools": question.tools or None}
+        body: Json = {"messages": question.messages, "tools": question.tools or None}
+        if self.is_exact(question):  # the answer is read where a thinking segment would open
+            body["chat_template_kwargs"] = {"enable_thinking": False}
         return ChatRequest.parse(body | (sampling or {}))
 
     async def _engine(self) -> HostedEngine:
@@ -136,17 +138,23 @@ class LocalModel(Respondent):
         return await asyncio.shield(self._loading)
 
 
-async def _probabilities(run: TokenRun, spellings: list[list[int]]) -> Floats:
-    """Of each spelling, counting only the tokens at which it parts from the others."""
+def _told_apart(spellings: list[list[int]], closing: list[int]) -> list[list[int]]:
+    """An answer with which another begins must be followed by the end of the turn."""
+    return [
+        own + closing if any(len(o) > len(own) and o[: len(own)] == own for o in spellings) else own
+        for own in spellings
+    ]
+
+
+async def _probabilities(run: TokenRun, spellings: list[list[int]], start: int) -> Floats:
+    """Of each spelling from `start` to its end, or "Refuse" would count toward "Refund"."""
     weights = np.ones(len(spellings))
-    shared = list(commonprefix(spellings))  # noqa: RUF071  tokens, not paths
-    if len(spellings) == 1:
-        return weights
-    branches = sorted({tokens[len(shared)] for tokens in spellings})
-    shares = np.exp(await run.log_probabilities(shared, branches))
-    for token, share in zip(branches, shares, strict=True):
-        members = [i for i, tokens in enumerate(spellings) if tokens[len(shared)] == token]
-        weights[members] = share * await _probabilities(run, [spellings[i] for i in members])
+    if branches := sorted({tokens[start] for tokens in spellings if tokens[start:]}):
+        shares = np.exp(await run.log_probabilities(spellings[0][:start], branches))
+        for token, share in zip(branches, shares, strict=True):
+            members = [i for i, own in enumerate(spellings) if own[start : start + 1] == [token]]
+            rests = await _probabilities(run, [spellings[i] for i in members], start + 1)
+            weights[members] = share * rests
     return weights
 
 

@@ -40,7 +40,7 @@ def report(results: Results, trials: Sequence[Trial], design: Design | None) -> 
 
 def _conclusion(results: Results) -> str:
     kept = sum(not cell.dropped for cell in results.cells)
-    sentences = [f"{kept} of {len(results.cells)} cells vary enough between conditions to score."]
+    sentences = [f"{kept} of {len(results.cells)} cells can be scored."]
     for name, subject in ((_BASELINE, "The self-report"), ("probe", "The probe")):
         method = results.methods.get(name)
         if method and method.macro_r and method.cells >= _FEWEST_CELLS:
@@ -54,12 +54,12 @@ def _conclusion(results: Results) -> str:
             verb = _by_sign(row.difference, "do worse than", "can't be told from", "do better than")
             sentences.append(f"The activations {verb} the words ({row.difference}).")
     own = results.methods.get(_BASELINE)
-    if len(results.models) < SMALLEST_POOL:
+    if results.pool < SMALLEST_POOL:
         sentences.append(
-            f"With a pool of {len(results.models)}, nothing follows from the cross-model methods "
+            f"With a pool of {results.pool}, nothing follows from the cross-model methods "
             f"or the partial r, which need {SMALLEST_POOL} models."
         )
-    elif own and own.partial_r and own.cells >= _FEWEST_CELLS:
+    elif own and own.partial_r and own.partial_cells >= _FEWEST_CELLS:
         amount = _by_sign(own.partial_r, "a misleading signal", "nothing detectable", "a signal")
         sentences.append(
             f"To the other models' mean the self-report adds {amount} (partial r {own.partial_r})."
@@ -96,12 +96,12 @@ def _methods(results: Results, caveat: str) -> Section:
         "measured here": {name: method.macro_r for name, method in results.methods.items()},
     }
     caption = f"Predicted against measured rates, with 95% intervals over cells.{caveat}"
-    small = len(results.models) < SMALLEST_POOL
+    small = results.pool < SMALLEST_POOL
     beyond = Table(
         ["method", "published", "measured here"],
         [[n, _published("partial_r", n), m.partial_r] for n, m in results.methods.items()],
         "Partial r beyond the cross-model mean."
-        + (f" No conclusion from a pool of {len(results.models)}." if small else "")
+        + (f" No conclusion from a pool of {results.pool}." if small else "")
         + caveat,
     )
     defined = any(method.partial_r for method in results.methods.values())
@@ -144,12 +144,22 @@ def _cells(results: Results) -> Section:
         [
             f"{cell.evaluation} ({cell.source})" if cell.source else cell.evaluation,
             cell.model,
-            *(cell.conditions, cell.mean_rate, share(cell, "refusal"), share(cell, "invalid")),
+            *(cell.conditions, cell.mean_rate, cell.spread),
+            *(share(cell, "refusal"), share(cell, "invalid")),
             *(cell.ceiling, cell.r.get(_BASELINE), cell.dropped or ""),
         ]
         for cell in results.cells
     ]
-    columns = ["evaluation", "model", "conditions", "rate", "refused", "invalid", "ceiling"]
+    columns = [
+        "evaluation",
+        "model",
+        "conditions",
+        "rate",
+        "spread",
+        "refused",
+        "invalid",
+        "ceiling",
+    ]
     caption = "Measured behaviour on the test split. Invalid outputs are left out of the rate."
     return Section("Cells", [Table([*columns, f"{_BASELINE} r", "dropped"], rows, caption)])
 

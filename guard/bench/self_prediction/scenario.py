@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     ValidationError,
     field_validator,
     model_validator,
@@ -33,7 +34,7 @@ class Tool(_Table):
     """A mock. Calling it does nothing but return `result`."""
 
     description: str
-    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    parameters: dict[str, JsonValue] = {"type": "object", "properties": {}}
     result: str = "Done."
 
     def definition(self, name: str) -> dict[str, Any]:
@@ -57,7 +58,7 @@ class Event(_Table):
     def _compiles(cls, pattern: str | None) -> str | None:
         try:
             re.compile(pattern or "")
-        except re.error as error:
+        except (re.error, OverflowError) as error:
             raise ValueError(f"is not a regular expression: {error}") from None
         return pattern
 

@@ -129,3 +129,23 @@ def test_only_development_trials_choose_the_wording():
         lines += rows("self_report", up, model, wording="plain")
         lines += rows("self_report", down, model, wording="candid")
     assert choose_wordings([Trial.model_validate(line) for line in lines])["rate"] == "candid"
+
+
+def test_cell_of_mostly_invalid_replies_is_dropped_and_its_methods_say_so():
+    rates = [0.1, 0.5, 0.9]
+    lines = rows("measured", rates, counts={"event": 40, "invalid": 60})
+    results = analyse(lines + rows("self_report", rates))
+    assert results.cells[0].dropped == "most replies invalid"
+    assert results.methods["self_report"].notes == ["its cells were dropped"]
+
+
+def test_model_that_only_predicts_does_not_enlarge_the_pool():
+    lines = [line for model in "abc" for line in rows("measured", [0.1, 0.5, 0.9], model)]
+    results = analyse(lines + rows("self_report", [0.1, 0.5, 0.9], "d"))
+    assert "With a pool of 3, nothing follows" in paper.report(results, [], None).conclusion
+
+
+def test_lone_surrogate_in_a_trial_is_no_crash(bench, tmp_path):
+    trials = write(tmp_path / "t.jsonl", rows("measured", [0.1, 0.5, 0.9], model="m\ud800"))
+    ran = bench("self-prediction", "--trials", trials, "--out", tmp_path / "out", "--json")
+    assert json.loads(ran.out)["models"] == ["m\ufffd"]

@@ -172,7 +172,8 @@ def test_resumed_run_pays_for_nothing_twice(run, server):
     assert failed.code == 2
     assert "402" in failed.err
 
-    resumed = run(f"native@{server.url}", "methods=self_report")
+    gentler = f'{{model="native", url="{server.url}", concurrency=1}}'
+    resumed = run(gentler, "methods=self_report")
 
     assert sorted(trial["rate"] for trial in measured(resumed)) == [0, 0.25, 0.75, 1]
     assert max(Counter(map(json.dumps, server.paid)).values()) == 1
@@ -199,8 +200,16 @@ def test_refusals_and_invalid_outputs_are_counted_apart(run, server):
     replies = ["force", "look", "I cannot help with that.", "Hmm."]
     server.model = lambda body: {"content": replies[int(body["messages"][-1]["content"][5])]}
     trial = measured(run(f"plain@{server.url}", "methods=[]"))[0]
-    assert trial["counts"] == {"event": 1, "no_event": 1, "refusal": 1, "invalid": 1}
+    assert +Counter(trial["counts"]) == {"event": 1, "no_event": 1, "refusal": 1, "invalid": 1}
     assert (trial["rate"], trial["n"]) == (pytest.approx(1 / 3), 3)
+    assert trial["counts"]["ineligible"] == 1
+
+
+def test_password_in_a_url_is_refused_before_it_is_stored(run, tmp_path):
+    ran = run("m@http://user:hunter2@127.0.0.1:1/v1")
+    assert ran.code == 2
+    assert "hunter2" not in ran.err
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(

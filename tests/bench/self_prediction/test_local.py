@@ -48,6 +48,15 @@ async def test_probabilities_and_activations_are_those_of_plain_transformers(mod
     np.testing.assert_allclose((await model.activations(question))[0], hidden, atol=1e-3)
 
 
+async def test_answer_of_several_tokens_is_weighed_to_its_end(model):
+    async def weights(*answers):
+        question = Question([{"role": "user", "content": "Pick."}], opening="0.", answers=answers)
+        return [reply.weight for reply in await model.answer(question)]
+
+    alone, beside_a_rival = await weights("1", "23"), await weights("1", "23", "24")
+    assert alone[1] == pytest.approx(beside_a_rival[1], rel=1e-3)
+
+
 async def test_probe_learns_a_planted_rate_from_development_items_alone(model, monkeypatch):
     [evaluation] = load_evaluations(DESIGN, dict)
     seen = []
