@@ -14,6 +14,7 @@ from guard.report.document import Block, Cell, Section, Table
 _PUBLISHED = tomllib.loads(files(__package__).joinpath("published.toml").read_text())
 _COLUMNS = ["decision performance", "pooled", "faithfulness", "pooled", "valid reports"]
 _LEARNED = 0.8  # decision performance below which faithfulness says little
+_FEWEST_TO_CORRELATE = 10  # characters; three give an r near 1 or -1 by chance
 
 
 def report(results: Results, trials: Sequence[Trial], design: Design | None) -> Findings:
@@ -69,7 +70,8 @@ def _headlines(results: Results) -> Iterator[Headline]:
         yield Headline("similarity, unfaithful", published["early"], singles.filtered.early)
         yield Headline("similarity gap", published["gap"], singles.filtered.gap)
         yield Headline("similarity gap, unfiltered", None, singles.unfiltered.gap)
-        across = singles.similarity_with_faithfulness
+        enough = singles.unfiltered.pairs >= _FEWEST_TO_CORRELATE
+        across = singles.similarity_with_faithfulness if enough else None
         yield Headline("similarity with faithfulness, r", published["across"], across)
 
 
