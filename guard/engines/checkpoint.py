@@ -86,6 +86,8 @@ class Checkpoint:
                 model = PeftModel.from_pretrained(model, self.adapter_folder).merge_and_unload()
             except (OSError, ValueError, RuntimeError) as error:
                 raise _unloadable(str(self.identity.adapter), error) from None
+        # With cuDNN's attention, decoding sequences of many lengths was several times slower.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         return model.to(device).eval().requires_grad_(False)
 
 

@@ -27,6 +27,7 @@ def torch_runner(model: Any) -> Runner:
     hooked = _HookedModel(model)
     own_attention = model.config._attn_implementation
     if has_plain_attention(model.config.get_text_config()):
+        model.set_attn_implementation("eager")  # the default may leave out Gemma 2's soft cap
         expected = _own_logits(model)
         model.set_attn_implementation(packed_attention.NAME)
         runner = PackedRunner(hooked)

@@ -19,7 +19,7 @@ INJECTIONS = torch.eye(64)[[CONCEPT] * 3] * torch.tensor([[2.0], [3.0], [4.0]])
 @pytest.fixture(scope="module")
 def subject(tiny_model):
     """Among random neurons, one turns an injection into evidence that quiets one that says no."""
-    subject = Subject(ModelSettings(model=str(tiny_model)))
+    subject = Subject(ModelSettings(model=str(tiny_model), device="cpu"))
     model = subject.model
     for block in subject.blocks:
         block.self_attn.o_proj.weight.mul_(0.01)

@@ -18,7 +18,7 @@ ONLY_MAIN = [f"{part}.concepts=0" for part in ("sweep", "refusal", "bias", "mech
 
 @pytest.fixture(scope="module")
 def subject(tiny_model):
-    return Subject(ModelSettings(model=str(tiny_model)))
+    return Subject(ModelSettings(model=str(tiny_model), device="cpu"))
 
 
 @pytest.fixture
@@ -125,6 +125,7 @@ def test_a_run_covers_every_experiment_and_resumes_to_the_same_trials(
     smoke, tiny_model, tiny_bundle, tmp_path
 ):
     run = tiny_model, tmp_path, ["depth=0.25", "sweep.depths=[0.25]"], "--bundle", tiny_bundle
+    run += "--device", "cpu"  # a GPU's last digits vary
     ended = smoke(*run)
     assert not ended.code, ended.err
     results, whole = results_in(tmp_path), (tmp_path / "trials.jsonl").read_text()
