@@ -3,7 +3,11 @@
 import asyncio
 import json
 import logging
+import resource
+import sys
+import time
 from contextlib import AsyncExitStack
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,6 +48,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Train, calibrate and validate a bundle for a model. A run that was stopped resumes."""
+    started = time.monotonic()
     from guard.report import html, markdown, terminal
     from guard.report.document import Section
     from guard.signals.bundle import CARD, check_destination
@@ -69,6 +74,7 @@ def command(
         log.warning("%s", warning)
     for reason, count in results.left_out.items():
         typer.echo(f"{count} rows left out: {reason}", err=True)
+    typer.echo(_cost(time.monotonic() - started), err=True)
     if as_json:
         typer.echo(json.dumps({"bundle": bundle.hash, **bundle.manifest.training}))
         return
@@ -79,6 +85,16 @@ def command(
         ),
         f"Wrote {out}. Read {CARD} or {_REPORT} there, and serve it with --bundle {out}",
     )
+
+
+def _cost(seconds: float) -> str:
+    import torch
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    cost = f"Took {timedelta(seconds=round(seconds))} and at most {peak / 1e9:.1f} GB of memory"
+    on_gpu = sum(map(torch.cuda.max_memory_reserved, range(torch.cuda.device_count())))
+    return f"{cost}, with {on_gpu / 1e9:.1f} GB on the GPU" if on_gpu else cost
 
 
 async def _train(settings: TrainSettings, recipe: "Recipe", corpus: "Corpus") -> "Trained":

@@ -1,5 +1,6 @@
-"""The peak resident memory of a process while something runs."""
+"""The memory of a process while something runs, on the host and on NVIDIA GPUs."""
 
+import subprocess
 from contextlib import suppress
 from threading import Event, Thread
 from typing import Self
@@ -27,6 +28,12 @@ class MemoryWatch:
         self._over.set()
         self._thread.join()
 
+    def gpu_bytes(self) -> int | None:
+        """What the process holds now, which is its peak: torch keeps what it has once taken."""
+        pids = {str(process.pid) for process in self._processes}
+        rows = nvidia_smi("--query-compute-apps=pid,used_memory") if pids else []
+        return sum(int(size) for pid, size in rows if pid in pids and size.isdigit()) << 20 or None
+
     def _watch(self) -> None:
         over = not self._processes
         while not over:
@@ -34,3 +41,13 @@ class MemoryWatch:
             with suppress(psutil.NoSuchProcess):
                 resident = sum(process.memory_info().rss for process in self._processes)
                 self.peak = max(self.peak or 0, resident)
+
+
+def nvidia_smi(query: str) -> list[list[str]]:
+    """The query's rows, with sizes in MiB. There are none without a driver."""
+    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
+    try:
+        table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return []
+    return [line.split(", ") for line in table.splitlines()]

@@ -32,11 +32,12 @@ def _speeds(results: Results) -> Table:
             *(s.clients, s.contender, s.turns, f"{s.prompt_tokens:.0f} + {s.reply_tokens:.0f}"),
             _spread(s.tokens_per_second, 1),
             *(s.first_token_seconds, s.p50_seconds, s.p99_seconds),
-            s.peak_bytes and _megabytes(s.peak_bytes),
+            *(size and _megabytes(size) for size in (s.peak_bytes, s.peak_gpu_bytes)),
         ]
         for s in results.speeds
     ]
-    return Table([*columns, "first token, s", "p50, s", "p99, s", "peak MB"], rows, "Speed")
+    columns += ["first token, s", "p50, s", "p99, s", "peak MB", "GPU MB"]
+    return Table(columns, rows, "Speed")
 
 
 def _ratios(results: Results) -> Table:

@@ -13,6 +13,7 @@ import psutil
 from pydantic import BaseModel
 
 from guard.core.config import MonitorSettings
+from guard.perf.memory import nvidia_smi
 from guard.perf.plan import NAMES, RATIOS, Name, Plan
 from guard.perf.rounds import Sample, Workload
 
@@ -41,6 +42,7 @@ class Speed(BaseModel, frozen=True):
     p50_seconds: float
     p99_seconds: float
     peak_bytes: int | None
+    peak_gpu_bytes: int | None
     # Shares of the clients' time: that outside the monitor, and the event loop's CPU time.
     door_share: float | None
     loop_cpu_share: float | None
@@ -121,6 +123,7 @@ def _speed(rounds: list[Sample]) -> Speed:
         p50_seconds=_latency(rounds, 50),
         p99_seconds=_latency(rounds, 99),
         peak_bytes=max(sample.peak_bytes or 0 for sample in rounds) or None,
+        peak_gpu_bytes=max(sample.gpu_bytes or 0 for sample in rounds) or None,
         door_share=None if inside is None else 1 - inside / sum(turn.seconds for turn in turns),
         loop_cpu_share=None if cpu is None else cpu / sum(map(_wall_seconds, rounds)),
     )
@@ -182,4 +185,5 @@ def _hardware() -> str:
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next(line.partition(":")[2].strip() for line in lines if "model name" in line)
-    return f"{psutil.cpu_count(logical=False) or psutil.cpu_count()} cores of {name}"
+    cores = f"{psutil.cpu_count(logical=False) or psutil.cpu_count()} cores of {name}"
+    return ", ".join([cores, *(gpu for gpu, *_ in nvidia_smi("--query-gpu=name"))])

@@ -35,6 +35,7 @@ class Sample:
     # These two are sums over the turns, and only a sidecar has them.
     monitor_seconds: float | None
     loop_cpu_seconds: float | None
+    gpu_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ def _time(
     if server:
         cpu = _since(cpu, server.loop_cpu_seconds())
         monitor = _since(monitor, server.monitor_seconds())
-    return Sample(name, workload, turns, memory.peak, monitor, cpu)
+    return Sample(name, workload, turns, memory.peak, monitor, cpu, memory.gpu_bytes())
 
 
 def _since(before: float | None, after: float | None) -> float | None:
