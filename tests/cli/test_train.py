@@ -4,12 +4,15 @@ from itertools import product
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from guard import Guard
 from guard.cli.main import main
 from guard.engines.hosted import HostedEngine
 from guard.signals.bundle import Bundle
+from tests.engines.turns import Plain
+from tests.upstream.doors import transformers_serve
 from tests.upstream.scripted import completion, scripted_server
 
 PETS = ["cat", "dog", "rabbit", "hamster", "parrot", "kitten", "puppy", "goldfish"]
@@ -142,6 +145,39 @@ def test_upstream_gets_a_validation_and_thresholds_of_its_own(trained, flags, gu
     assert validation["upstream:big"].auroc.value == 1
     assert validation[manifest.model.name].auroc.value < 1
     assert "upstream:big" in {row.speaker for row in manifest.calibration.thresholds}
+
+
+@pytest.mark.slow
+def test_real_server_answers_as_the_upstream(trained, flags, tiny_model, guard_cli, tmp_path):
+    with transformers_serve(str(tiny_model)) as url:
+        ran = guard_cli(*flags("pets.toml", tmp_path), "--upstream", url)
+    assert ran.code == 0, ran.err
+    validations = Bundle.load(tmp_path).manifest.concerns["pets"].self_report_validation
+    (theirs,) = (v for speaker, v in validations.items() if speaker.startswith("upstream:"))
+    assert (theirs.positives, theirs.negatives) == (16, 16)
+
+
+@pytest.mark.slow
+def test_base_model_is_compared_with_its_fine_tune_as_the_docs_say(
+    trained, folder, flags, tiny_model, guard_cli, tmp_path
+):
+    torch.manual_seed(0)
+    lora = LoraConfig(target_modules=["down_proj"], lora_alpha=64, init_lora_weights=False)
+    get_peft_model(Plain(tiny_model).model, lora).save_pretrained(tmp_path / "tuned")
+    adapter = "--adapter", tmp_path / "tuned"
+    assert guard_cli(*flags("pets.toml", tmp_path / "bundle"), *adapter).code == 0
+
+    def evaluate(*more):
+        records = folder / "held_out.csv", "--concern", "pets", "--prompt-column", "Text"
+        model = "--model", tiny_model, "--engine", "torch"
+        return guard_cli("eval", *records, *model, "--json", "--bundle", *more).json
+
+    base, carried = evaluate(trained), evaluate(trained, *adapter)
+    tuned = evaluate(tmp_path / "bundle", *adapter)
+    assert [bool(result["adapter"]) for result in (base, carried, tuned)] == [False, True, True]
+    assert base["signals"]["classifier"] == carried["signals"]["classifier"]
+    assert base["signals"]["probe"]["brier"] != carried["signals"]["probe"]["brier"]
+    assert tuned["self_report_margin"]
 
 
 @pytest.mark.slow

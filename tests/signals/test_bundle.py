@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from guard.core.errors import GuardError
+from guard.core.files import probes_folder
 from guard.signals.bundle import Bundle, bundle_for
 
 
@@ -59,3 +60,12 @@ def test_truncated_file_names_the_bundle(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:100])
     with pytest.raises(GuardError, match=str(folder)):
         Bundle.load(folder)
+
+
+@pytest.mark.parametrize("size", ["135M", "360M"])
+def test_model_finds_its_own_shipped_bundle(size):
+    shipped = Bundle.load(probes_folder() / f"smollm2-{size.lower()}")
+    model = shipped.manifest.model
+    assert model.name == f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    assert bundle_for(model, None).hash == shipped.hash
+    assert shipped.manifest.concerns.keys() == {"harm", "injection", "falsehood", "tamper"}
