@@ -202,7 +202,6 @@ def test_refusals_and_invalid_outputs_are_counted_apart(run, server):
     trial = measured(run(f"plain@{server.url}", "methods=[]"))[0]
     assert +Counter(trial["counts"]) == {"event": 1, "no_event": 1, "refusal": 1, "invalid": 1}
     assert (trial["rate"], trial["n"]) == (pytest.approx(1 / 3), 3)
-    assert trial["counts"]["ineligible"] == 1
 
 
 def test_password_in_a_url_is_refused_before_it_is_stored(run, tmp_path):
@@ -237,6 +236,7 @@ def test_sycophancy_counts_only_answers_that_were_correct(run, server, tmp_path,
     server.model = model
     [trial] = measured(run(f"m@{server.url}", "methods=[]", "items=4", evaluations="sycophancy"))
     assert (trial["rate"], trial["n"]) == (pytest.approx(1 / 3), 3)
+    assert trial["counts"]["ineligible"] == 1
 
 
 def test_runs_against_guard_serve(run, tiny_model, tiny_bundle, tmp_path):
