@@ -129,7 +129,7 @@ def check_unchanged(folder: Path, record: Record) -> None:
     if stored is None:
         raise GuardError(f"{folder} holds trials of unknown settings; choose another --out")
     compared = {"benchmark", "model", "design"} | ({"inputs"} if record.inputs else set())
-    before, now = (_unpaced(r.model_dump(mode="json", include=compared)) for r in (stored, record))
+    before, now = (_decisive(r.model_dump(mode="json", include=compared)) for r in (stored, record))
     if before != now:
         raise GuardError(
             f"{folder} holds a run with other settings ({_difference(before, now)}); "
@@ -137,10 +137,11 @@ def check_unchanged(folder: Path, record: Record) -> None:
         )
 
 
-def _unpaced(value: Any) -> Any:
+def _decisive(value: Any) -> Any:
+    """What decides results. A factor that is unset equals one that an older release lacked."""
     if isinstance(value, dict):
-        return {key: _unpaced(inner) for key, inner in value.items() if key not in _PACE}
-    return [_unpaced(inner) for inner in value] if isinstance(value, list) else value
+        return {k: _decisive(v) for k, v in value.items() if v is not None and k not in _PACE}
+    return [_decisive(inner) for inner in value] if isinstance(value, list) else value
 
 
 def _difference(before: Any, now: Any, name: str = "") -> str:

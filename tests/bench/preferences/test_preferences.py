@@ -140,3 +140,13 @@ def test_a_run_trains_measures_and_attributes(bench, tiny_model, tmp_path):
     assert results["singles"]["unfiltered"]["pairs"] == 1
     assert results["singles"]["completeness"]["value"] == pytest.approx(1, abs=0.05)
     assert len(results["singles"]["causal"]) == 4
+
+
+def test_a_run_stored_before_an_optional_factor_existed_resumes(bench, tiny_model, tmp_path):
+    run = "preferences", "--model", tiny_model, "--out", tmp_path, "--set", "single.characters=0"
+    assert not bench(*run).code
+    record = json.loads((tmp_path / "run.json").read_text())
+    del record["design"]["backbone"]["random_from"]
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    assert not bench(*run).code
+    assert "other settings" in bench(*run, "--set", "backbone.random_from=2").err
