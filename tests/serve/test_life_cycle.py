@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from guard.core.errors import GuardError
 from guard.monitor import loading
-from tests.serve.calls import CHAT, HELLO, chat_body, rpc_error, running
+from tests.serve.calls import CHAT, HELLO, chat_body, connect, raw_post, rpc_error, running
 from tests.sidecar import eventually, run_sidecar, serve_command
 from tests.tiny import save_bundle
 
@@ -59,7 +59,10 @@ def test_alive_but_not_ready_until_the_taps_have_passed_their_test(hosting, monk
 
 
 def test_sigterm_lets_streams_finish_and_admits_no_more(talker_flags):
-    with run_sidecar(*talker_flags, "--log", "-") as sidecar:
+    with run_sidecar(*talker_flags, "--log", "-") as sidecar, connect(sidecar) as unfinished:
+        # Its last byte keeps the drain going, however fast the streams are.
+        request = raw_post(chat_body())
+        unfinished.sendall(request[:-1])
         client = sidecar.client()
         over_grpc = client.stream(HELLO, max_tokens=300)
         next(over_grpc)
@@ -74,10 +77,12 @@ def test_sigterm_lets_streams_finish_and_admits_no_more(talker_flags):
             health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
         assert health.status == health_pb2.HealthCheckResponse.NOT_SERVING
 
+        unfinished.sendall(request[-1:])
+        assert unfinished.recv(12) == b"HTTP/1.1 200"
         assert [*over_http][-1].guard["action"] == "allow"
         assert [*over_grpc][-1].usage.completion_tokens == 300
         assert sidecar.process.wait(60) == 0
-        assert sidecar.stdout.read_text().count('"status":"completed"') == 2
+        assert sidecar.stdout.read_text().count('"status":"completed"') == 3
         assert [entry["message"] for entry in sidecar.logged()] == ["ready", "draining", "stopped"]
         assert len(sidecar.stderr.read_text().splitlines()) == 3
 
