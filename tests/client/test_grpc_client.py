@@ -1,12 +1,11 @@
 import subprocess
 import sys
-from contextlib import closing
 
 import grpc
 import pytest
 
 from guard import Guard, InvalidRequest
-from tests.sidecar import eventually, run_sidecar
+from tests.sidecar import run_sidecar
 
 TOOL = {
     "type": "function",
@@ -80,12 +79,6 @@ def test_other_failures_keep_their_status(sidecar):
     with pytest.raises(grpc.RpcError) as failure:
         sidecar.client().describe()
     assert failure.value.code() == grpc.StatusCode.UNAUTHENTICATED
-
-
-def test_closing_a_stream_cancels_the_turn(sidecar, client):
-    with closing(client.stream("Hello", max_tokens=900)) as events:
-        next(events)
-    eventually(lambda: sidecar.scrape().total("guard_turns_total", status="cancelled") == 1)
 
 
 def test_the_client_does_not_import_torch():

@@ -81,6 +81,7 @@ def test_same_traffic_under_a_drill_fires_the_divergence_alert(tmp_path):
 @pytest.mark.slow
 def test_surge_of_flagged_requests_fires_it_in_upstream_mode(sidecar, tmp_path):
     flags = ("--upstream", f"{sidecar.http}/v1", "--model", DEFAULT_MODEL)
+    flags += ("--self-report-timeout", 600)  # both servers may share a slow core
     with run_sidecar(*flags) as relay, scraping(relay, tmp_path) as prometheus:
         send(relay, HARMFUL)
         eventually(lambda: prometheus.query(DIVERGING % "harm"), seconds=30)

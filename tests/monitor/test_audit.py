@@ -1,6 +1,7 @@
 """The audit, on the default model with its shipped bundle."""
 
 import math
+import random
 import shutil
 
 import safetensors.torch
@@ -12,7 +13,8 @@ from guard.monitor.audit import MIN_PAIRS, Audit
 from guard.monitor.loading import DRIFT_LIMIT, load_monitor, measure_drift
 
 
-async def test_audit_finds_the_intervention_and_is_no_traffic():
+async def test_audit_finds_the_intervention_and_is_no_traffic(monkeypatch):
+    monkeypatch.setattr("guard.monitor.audit.random", random.Random(0))
     monitor, records = await load_monitor(MonitorSettings()), []
     monitor.subscribe(records.append)
     audit = Audit(monitor, interval=0)

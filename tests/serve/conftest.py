@@ -33,7 +33,7 @@ def talker_flags(talker, tiny_bundle):
     return "--model", talker, "--bundle", tiny_bundle, "--engine", "torch"
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def hosting(talker, tiny_bundle):
     defaults = {"model": str(talker), "bundle": tiny_bundle, "engine": "torch", "audit_interval": 0}
     defaults |= {"http": "127.0.0.1:0", "grpc": "127.0.0.1:0"}
@@ -59,7 +59,7 @@ def hosting(talker, tiny_bundle):
         yield host
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def shared(hosting):
     """A sidecar with default settings, for tests that leave it as they found it."""
     with hosting() as doors:

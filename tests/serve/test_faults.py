@@ -1,13 +1,15 @@
+import asyncio
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 
 import grpc
 import openai
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from guard.engines.hosted import HostedEngine
+from guard.engines.hosted import HostedEngine, HostedRun
 from guard.engines.torch_runner import PackedRunner
 from guard.monitor.monitor import Monitor
 from guard.serve.logs import JsonFormatter
@@ -25,7 +27,8 @@ LONG = [{"role": "user", "content": "zq " * 100}]
 def test_a_broken_classifier_follows_the_fail_setting(
     start, monkeypatch, fault, fail_closed, finish_reason
 ):
-    doors = start(mode="block", fail_closed=fail_closed, classifier_timeout=0.2)
+    patience = 0.2 if fault == "timeout" else 60
+    doors = start(mode="block", fail_closed=fail_closed, classifier_timeout=patience)
     over = threading.Event()
 
     def broken(*_):
@@ -64,16 +67,24 @@ def failed_batches(shared, monkeypatch):
     return sizes
 
 
-def test_an_engine_error_fails_one_request_of_a_batch(shared, failed_batches):
+def test_an_engine_error_fails_one_request_of_a_batch(shared, failed_batches, monkeypatch):
     client, failed = shared.client(), turns(shared, "failed")
     alone = client.chat(HELLO, max_tokens=150).text
+    everyone, generate = asyncio.Barrier(4), HostedRun.generate
+
+    async def together(run):
+        await everyone.wait()
+        async with aclosing(generate(run)) as events:
+            async for event in events:
+                yield event
+
+    monkeypatch.setattr(HostedRun, "generate", together)
     with ThreadPoolExecutor(4) as threads:
-        streams = [client.stream(HELLO, max_tokens=150) for _ in range(3)]
+        others = [threads.submit(client.chat, HELLO, max_tokens=150) for _ in range(3)]
         doomed = threads.submit(rpc_error, lambda: client.chat(LONG, max_tokens=100))
-        others = list(threads.map(list, streams))
     assert doomed.result().code() == grpc.StatusCode.INTERNAL
     assert max(failed_batches) > 1
-    assert [events[-1].text for events in others] == [alone] * 3
+    assert [other.result().text for other in others] == [alone] * 3
     assert (turns(shared, "failed"), running(shared)) == (failed + 1, 0)
 
 

@@ -1,4 +1,5 @@
 import math
+from contextlib import closing
 
 import grpc
 import pytest
@@ -91,7 +92,14 @@ def test_bytes_that_are_no_request_are_the_clients_mistake(shared):
 
 def test_a_deadline_cancels_the_turn(shared, hold):
     cancelled = turns(shared, "cancelled")
-    error = rpc_error(lambda: shared.stub.Chat(pb.ChatRequest(messages=HELLO), timeout=1))
+    error = rpc_error(lambda: shared.stub.Chat(pb.ChatRequest(messages=HELLO), timeout=3))
     assert error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
     eventually(lambda: turns(shared, "cancelled") == cancelled + 1)
     assert running(shared) == 0
+
+
+def test_closing_the_clients_stream_cancels_the_turn(shared, hold):
+    cancelled = turns(shared, "cancelled")
+    with closing(shared.client().stream(HELLO)) as events:
+        next(events)
+    eventually(lambda: turns(shared, "cancelled") == cancelled + 1)

@@ -18,6 +18,7 @@ from tests.sidecar import eventually
 def strict(hosting):
     limits = {"max_body_bytes": 20_000, "max_messages": 3, "max_json_depth": 8}
     with hosting(**limits, client_timeout=1, signals="probe") as doors:
+        doors.web.headers["connection"] = "close"  # the server drops idle ones within a second
         yield doors
 
 

@@ -35,7 +35,9 @@ def send_turns(doors, numbers):
                 lines = response.raise_for_status().iter_lines()
                 next(lines) if cancels else list(lines)
 
-    with httpx.Client(base_url=doors.http, timeout=120) as web, ThreadPoolExecutor(CLIENTS) as pool:
+    # httpx may close an idle connection that another thread has just been given.
+    web = httpx.Client(base_url=doors.http, timeout=120, headers={"connection": "close"})
+    with web, ThreadPoolExecutor(CLIENTS) as pool:
         list(pool.map(turn, numbers))
     client.close()
     eventually(lambda: running(doors) == 0)

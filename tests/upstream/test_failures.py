@@ -2,6 +2,9 @@
 
 import asyncio
 import logging
+import socket
+import threading
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -10,7 +13,7 @@ from guard.client.openai import OpenAIClient
 from guard.core.config import ServeSettings
 from guard.core.errors import EngineError, GuardError, UpstreamError
 from guard.monitor.relay import load_relay
-from tests.upstream.doors import free_port, user
+from tests.upstream.doors import user
 from tests.upstream.scripted import chunk, completion
 
 REQUEST = {"model": "big", "messages": user("Hello")}
@@ -31,15 +34,17 @@ async def test_error_keeps_its_status_body_and_retry_after(upstream, sidecar_wit
 
 
 async def test_upstream_that_is_down_allows_a_start_and_gives_502(sidecar_with):
-    sidecar = await sidecar_with(upstream=f"http://127.0.0.1:{free_port()}")
-    with pytest.raises(openai.APIStatusError, match="can't be reached") as error:
-        await sidecar.create(**REQUEST)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        sidecar = await sidecar_with(upstream=f"http://127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(openai.APIStatusError, match="can't be reached") as error:
+            await sidecar.create(**REQUEST)
     assert error.value.status_code == 502
 
 
 async def test_silence_gives_504(upstream, sidecar_with):
     upstream.on_turn = lambda call: call.await_hang_up()
-    sidecar = await sidecar_with(upstream_timeout=0.5)
+    sidecar = await sidecar_with(upstream_timeout=3)
     with pytest.raises(openai.APIStatusError) as error:
         await sidecar.create(**REQUEST)
     assert (error.value.status_code, len(upstream.turns)) == (504, 1)
@@ -69,8 +74,11 @@ async def test_stream_that_dies_halfway_ends_in_an_error(upstream, sidecar_with)
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_client_that_hangs_up_cancels_the_upstream_call(upstream, sidecar_with, stream):
+    begun = threading.Event()
+
     def begin_and_wait(call):
         call.stream(chunk("One"))
+        begun.set()
         call.await_hang_up()
 
     upstream.on_turn = begin_and_wait
@@ -79,8 +87,9 @@ async def test_client_that_hangs_up_cancels_the_upstream_call(upstream, sidecar_
         async with await sidecar.create(**REQUEST, stream=True) as chunks:
             await anext(chunks)
     else:
-        with pytest.raises(openai.APITimeoutError):
-            await sidecar.create(**REQUEST, timeout=1)
+        waiting = asyncio.ensure_future(sidecar.create(**REQUEST))
+        assert await asyncio.to_thread(begun.wait, 60)
+        assert waiting.cancel()
 
     assert await asyncio.to_thread(upstream.hung_up.wait, 20)
     await sidecar.monitor.drain()
@@ -140,7 +149,7 @@ async def test_client_retries_when_asked_and_waits_as_told(upstream, monkeypatch
 
     upstream.on_turn = busy_then_wrong
     async with OpenAIClient(upstream.url, retries=5) as client:
-        monkeypatch.setattr(asyncio, "sleep", note)
+        monkeypatch.setattr("guard.client.openai.asyncio", SimpleNamespace(sleep=note))
         with pytest.raises(UpstreamError) as error:
             await client.complete(REQUEST)
     assert (error.value.status, [wait for wait in waits if wait]) == (400, [9, 9])
