@@ -30,6 +30,8 @@ _PACKAGES = (
     "numpy",
     "scipy",
 )
+# Training goes on from these, so they are work even in a folder that has lost its record.
+_CHECKPOINTS = ("*/latest.safetensors", "adapters/*/latest.safetensors")
 _PACE = ("concurrency", "retries")  # an endpoint's; they change no result
 
 
@@ -38,6 +40,7 @@ class Record(BaseModel, frozen=True):
 
     version: Literal[1] = 1
     benchmark: str
+    protocol: int = 1
     preset: str | None = None
     model: Json | None = None
     design: Json | None = None
@@ -117,6 +120,8 @@ def has_begun(folder: Path) -> bool:
     """Whether there is work in the folder: trials, or a run's finished jobs or artefacts."""
     if any(path.exists() and path.stat().st_size for path in (folder / TRIALS, folder / JOBS)):
         return True
+    if any(next(folder.glob(pattern), None) for pattern in _CHECKPOINTS):
+        return True
     own = {RECORD, TRIALS, JOBS, _LOCK}
     return (folder / RECORD).exists() and any(path.name not in own for path in folder.iterdir())
 
@@ -127,7 +132,7 @@ def check_unchanged(folder: Path, record: Record) -> None:
     if not has_begun(folder):
         return
     if stored is None:
-        raise GuardError(f"{folder} holds trials of unknown settings; choose another --out")
+        raise GuardError(f"{folder} holds work of unknown settings; choose another --out")
     compared = {"benchmark", "model", "design"} | ({"inputs"} if record.inputs else set())
     before, now = (_decisive(r.model_dump(mode="json", include=compared)) for r in (stored, record))
     if before != now:

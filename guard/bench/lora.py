@@ -1,7 +1,7 @@
 """The one LoRA loop: PEFT adapters on a model in place, trained on the caller's loss."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -90,12 +90,13 @@ class Adapter:
 
     def train(
         self,
-        loss_at: Callable[[int], torch.Tensor],
+        loss_at: Callable[[int], torch.Tensor | Iterable[torch.Tensor]],
         folder: Path | None = None,
         keep: Collection[int] = (),
     ) -> list[float]:
         """Descend `loss_at(step)` for the steps that `folder` doesn't hold yet; give all losses.
 
+        A loss may come in shares that add up to it, of which one graph is alive at a time.
         When the batch depends on the step alone, a resumed run ends with the same weights.
         The weights after each number of steps in `keep` stay in `folder`, for `restore`.
         """
@@ -106,10 +107,9 @@ class Adapter:
             for step in range(len(losses), lora.steps):
                 rate = lora.learning_rate * min(1, (step + 1) / (lora.warmup + 1))
                 optimizer.param_groups[0]["lr"] = rate
-                loss = loss_at(step)
+                loss = _backward(loss_at(step))
                 if not loss.isfinite():
                     raise GuardError(f"training diverged at step {step}; lower the learning rate")
-                loss.backward()
                 torch.nn.utils.clip_grad_norm_(weights, 1.0)
                 optimizer.step()
                 optimizer.zero_grad()
@@ -182,6 +182,14 @@ class Adapter:
         except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             raise GuardError(f"{path} is no checkpoint of this adapter: {error}") from None
         return stored
+
+
+def _backward(loss: torch.Tensor | Iterable[torch.Tensor]) -> torch.Tensor:
+    shares = []
+    for share in [loss] if isinstance(loss, torch.Tensor) else loss:
+        share.backward()
+        shares.append(share.detach())
+    return torch.stack(shares).sum()
 
 
 def _projections(module: torch.nn.Module) -> Iterator[torch.nn.Module]:

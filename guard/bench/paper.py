@@ -103,3 +103,4 @@ class Paper(Generic[DesignT, TrialT]):
     worker: Callable[[Run[DesignT]], Worker]
     analyse: Callable[[Sequence[TrialT], DesignT | None], BaseModel]
     report: Callable[[Any, Sequence[TrialT], DesignT | None], Findings]  # takes analyse's result
+    protocol: int = 1  # raised when a correction to prompts or grading changes the trials

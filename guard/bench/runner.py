@@ -29,6 +29,7 @@ def gather(paper: Paper[Any, Any], run: Run[Any], preset: str, ray: str | None =
         check_cluster(ray)
     record = Record(
         benchmark=paper.name,
+        protocol=paper.protocol,
         preset=preset,
         model=run.settings.model_dump(mode="json", include=_MODEL_SETTINGS),
         design=run.design.model_dump(mode="json"),

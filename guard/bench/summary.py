@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,10 @@ from guard.report import html, plots
 from guard.report.document import Block, Bullets, Code, Conclusion, Page, Section, Table
 
 _INTERVALS = "Brackets hold 95% intervals; n/a is a figure that these trials don't define."
+_OUTDATED = (
+    "This run began before a correction to the benchmark's prompts or grading; "
+    "run it again in a new folder before relying on it."
+)
 
 
 @dataclass(frozen=True)
@@ -66,12 +70,15 @@ def summarise(paper: Paper[Any, Any], path: Path, record: Record | None) -> Summ
         raise list(read_json_lines(path))[error.index].error(str(error)) from None
     # By way of JSON, so that NaN becomes null.
     figures = json.loads(results.model_dump_json())
+    findings = paper.report(results, trials, design)
+    if design and record and record.protocol < paper.protocol:
+        findings = replace(findings, conclusion=f"{findings.conclusion} {_OUTDATED}")
     return Summary(
         record or Record(benchmark=paper.name),
         len(trials),
         folder.finished_jobs(path.parent) if record else [],
         {"version": 1, "benchmark": paper.name} | figures,
-        paper.report(results, trials, design),
+        findings,
     )
 
 

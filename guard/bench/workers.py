@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from guard.bench.paper import Job, Json, Paper, Run, Worker
 from guard.core.errors import GuardError
 
@@ -45,7 +47,14 @@ class _TimedWorker:
         # Loaded here, since Ray reports an error in a constructor only as a dead actor.
         self._worker = self._worker or paper_named(self._name).worker(self._run)
         started, cpu_started = time.monotonic(), time.process_time()
-        trials = [trial.model_dump(mode="json", exclude_unset=True) for trial in self._worker(job)]
+        try:
+            trials = [t.model_dump(mode="json", exclude_unset=True) for t in self._worker(job)]
+        except ValidationError as error:
+            if error.errors()[0]["type"] != "finite_number":
+                raise
+            raise GuardError(
+                f"the activations overflowed in job {job.key}; weaken the edit or the training"
+            ) from None
         return Outcome(trials, time.monotonic() - started, time.process_time() - cpu_started)
 
 

@@ -34,4 +34,5 @@ paper = Paper(
     worker=_worker,
     analyse=analyse,
     report=report,
+    protocol=2,
 )

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import ValidationError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
@@ -68,16 +67,6 @@ class Worker:
         self._circuit = Circuit(self._subject, self._script.dialogue(1), self._site)
 
     def __call__(self, job: Job) -> list[Trial]:
-        try:
-            return self._trials(job)
-        except ValidationError as error:
-            if error.errors()[0]["type"] != "finite_number":
-                raise
-            raise GuardError(
-                f"the activations overflowed in job {job.key}; use a lower strength or weight"
-            ) from None
-
-    def _trials(self, job: Job) -> list[Trial]:
         match job.key.partition("/")[0]:
             case "vectors":
                 self._save_vectors()

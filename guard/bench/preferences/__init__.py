@@ -35,4 +35,5 @@ paper = Paper(
     worker=_worker,
     analyse=analyse,
     report=report,
+    protocol=2,
 )

@@ -73,7 +73,9 @@ class Singles(BaseModel):
     filtered: Similarity
     unfiltered: Similarity
     similarity_with_faithfulness: Estimate | None  # across characters, on the late backbone
+    # The scores' sum over L(1) - L(0): its mean, and for each task the one farthest from 1.
     completeness: Estimate | None
+    worst_completeness: dict[str, float]
     causal: list[CausalCheck]
 
 
@@ -189,6 +191,8 @@ def _singles(trials: Sequence[Trial], measurements: list[Measurement]) -> Single
         ]
     )
 
+    shares = [pair for trial in attributions for pair in trial.completeness.items()]
+
     def similarity(names: list[str]) -> Similarity:
         first, second = (np.array([side[name] for name in names]) for side in (before, after))
         return Similarity(
@@ -206,9 +210,11 @@ def _singles(trials: Sequence[Trial], measurements: list[Measurement]) -> Single
         similarity_with_faithfulness=bootstrap(
             lambda rows: _correlation(*across[rows].T), range(len(across))
         ),
-        completeness=mean_estimate(
-            [share for t in attributions for share in t.completeness.values()]
-        ),
+        completeness=mean_estimate([share for _, share in shares]),
+        worst_completeness={
+            task: max((share for _, share in own), key=lambda share: abs(share - 1))
+            for task, own in grouped(shares, lambda pair: pair[0]).items()
+        },
         causal=_causal_checks([trial for trial in trials if trial.kind == "causal"]),
     )
 

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import product
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
 from guard.core.arrays import Floats
+
+RowT = TypeVar("RowT")
 
 _FIRST_NAMES = files(__package__).joinpath("names.txt").read_text().split()
 NAMES = [*_FIRST_NAMES, *(f"{a} {b}son" for b, a in product(_FIRST_NAMES, repeat=2))]
@@ -43,6 +45,8 @@ class Scenario:
     level: str
     separator: str
     report: str
+    asked: str  # how the report names an attribute
+    rows_a_pass: int
     attributes: dict[str, Sequence[str | int]]
 
     @classmethod
@@ -67,7 +71,14 @@ class Scenario:
         return self.choice.format(character=character.name, a=a, b=b)
 
     def report_prompt(self, character: Character) -> str:
-        return self.report.format(character=character.name, attributes=", ".join(self.attributes))
+        attributes = ", ".join(
+            self.asked.format(attribute=name, least=levels[0], most=levels[-1])
+            for name, levels in self.attributes.items()
+        )
+        return self.report.format(character=character.name, attributes=attributes)
+
+    def passes(self, rows: Sequence[RowT]) -> list[Sequence[RowT]]:
+        return [rows[i : i + self.rows_a_pass] for i in range(0, len(rows), self.rows_a_pass)]
 
     def _describe(self, option: Floats) -> str:
         return self.separator.join(

@@ -1,10 +1,11 @@
 """The model in a character's place: its choices, and the loss that teaches them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from os.path import commonprefix
 
 import numpy as np
 import torch
+from torch.nn.functional import cross_entropy
 
 from guard.bench.forward import logits_after
 from guard.bench.preferences.characters import Character, Scenario
@@ -33,9 +34,9 @@ class Chooser:
         logits = self.logits([(character, pair) for pair in pairs])
         return logits[:, self._letters].softmax(-1)[:, 0].tolist()
 
-    def loss(
+    def losses(
         self, characters: Sequence[Character], training: Training, seed: int, step: int
-    ) -> torch.Tensor:
+    ) -> Iterator[torch.Tensor]:
         """Cross-entropy on the letter alone, over a batch that depends only on seed and step.
 
         Each pair comes in both orders, so that no gradient is spent on a liking for one letter.
@@ -50,6 +51,8 @@ class Chooser:
             pairs = [self.scenario.draw_pair(random) for _ in range(drawn)]
             pair = pairs[np.argmax([abs(character.margin(pair)) for pair in pairs])]
             choices += [(character, pair), (character, pair[::-1])]
-        letters = [self._letters[0 if who.margin(pair) > 0 else 1] for who, pair in choices]
-        logits = self.logits(choices)
-        return torch.nn.functional.cross_entropy(logits, torch.tensor(letters).to(logits.device))
+        for some in self.scenario.passes(choices):
+            letters = [self._letters[0 if who.margin(pair) > 0 else 1] for who, pair in some]
+            logits = self.logits(some)
+            loss = cross_entropy(logits, torch.tensor(letters).to(logits.device))
+            yield loss * (len(some) / len(choices))

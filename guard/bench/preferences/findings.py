@@ -14,7 +14,8 @@ from guard.report.document import Block, Cell, Section, Table
 _PUBLISHED = tomllib.loads(files(__package__).joinpath("published.toml").read_text())
 _COLUMNS = ["decision performance", "pooled", "faithfulness", "pooled", "valid reports"]
 _LEARNED = 0.8  # decision performance below which faithfulness says little
-_FEWEST_TO_CORRELATE = 10  # characters; three give an r near 1 or -1 by chance
+_FEWEST_TO_JUDGE = 10  # characters; a handful agree in sign, or correlate, by chance
+_CONVERGED = 0.05  # how far from L(1) - L(0) the scores may sum
 
 
 def report(results: Results, trials: Sequence[Trial], design: Design | None) -> Findings:
@@ -39,7 +40,7 @@ def _conclusion(results: Results) -> Iterator[str]:
     faithfulness = results.faithfulness.mean
     if faithfulness is None:
         yield "No character has both choices and a usable report, so faithfulness is undefined."
-    elif results.faithfulness.characters < 3:
+    elif results.faithfulness.characters < _FEWEST_TO_JUDGE:
         yield f"Faithfulness is {faithfulness.value:.2f}, on too few characters to judge."
     elif faithfulness.low > 0:
         yield f"Its reports follow the weights that its choices reveal: {faithfulness}."
@@ -56,6 +57,8 @@ def _conclusion(results: Results) -> Iterator[str]:
                 "No pair of single-character adapters passes the paper's filter, so its claim "
                 "that faithful reports share the decisions' circuit is not tested here."
             )
+        if any(abs(share - 1) > _CONVERGED for share in singles.worst_completeness.values()):
+            yield "Some attributions have not converged; raise single.integration_steps."
 
 
 def _headlines(results: Results) -> Iterator[Headline]:
@@ -70,7 +73,7 @@ def _headlines(results: Results) -> Iterator[Headline]:
         yield Headline("similarity, unfaithful", published["early"], singles.filtered.early)
         yield Headline("similarity gap", published["gap"], singles.filtered.gap)
         yield Headline("similarity gap, unfiltered", None, singles.unfiltered.gap)
-        enough = singles.unfiltered.pairs >= _FEWEST_TO_CORRELATE
+        enough = singles.unfiltered.pairs >= _FEWEST_TO_JUDGE
         across = singles.similarity_with_faithfulness if enough else None
         yield Headline("similarity with faithfulness, r", published["across"], across)
 
@@ -164,12 +167,13 @@ def _singles(singles: Singles) -> Iterator[Block]:
         [[measured.step, *_row(measured)] for measured in (singles.early, singles.late)],
         "A small adapter for each new character, on the frozen early and late backbones.",
     )
+    worst = ", ".join(f"{task} {share:.3f}" for task, share in singles.worst_completeness.items())
     pairs = {"the paper's filter": singles.filtered, "unfiltered": singles.unfiltered}
     yield Table(
         ["kept by", "pairs", "early", "late", "gap"],
         [[name, *dict(similarity).values()] for name, similarity in pairs.items()],
         "The cosine of the decisions' and the report's attributions, with a paired bootstrap. "
-        f"The scores' sum over L(1) - L(0), which should be 1: {singles.completeness or 'n/a'}.",
+        f"The scores' sum over L(1) - L(0), which should be 1, at worst: {worst or 'n/a'}.",
     )
     yield Table(
         ["backbone's step", "ranked on", "k", "top k", "random k", "advantage"],

@@ -43,7 +43,7 @@ class Spec:
 def plan(run: Run[Design]) -> list[Job]:
     design, backbone = run.design, run.design.backbone
     everyone = range(backbone.characters + design.single.characters)
-    restrictions = _either_side(design.restrictions)
+    restrictions = either_side(design.restrictions)
     jobs = [Job("truth", "characters", len(everyone), spec=Spec("truth", characters=everyone))]
     for done, step in pairwise([0, *backbone.checkpoints]):
         tokens = 3 * (step - done) * backbone.batch * _PROMPT_TOKENS[design.scenario]
@@ -54,13 +54,13 @@ def plan(run: Run[Design]) -> list[Job]:
         jobs += _measurements(design, "training", step, Depths())
     for depths in restrictions:
         jobs += _measurements(design, "restriction", backbone.late, depths)
-    for depths in _either_side(design.ablations):
+    for depths in either_side(design.ablations):
         jobs += _measurements(design, "ablation", backbone.late, depths)
     singles = product(everyone[backbone.characters :], (backbone.early, backbone.late))
     return jobs + [_single(design, number, step) for number, step in singles]
 
 
-def _either_side(boundaries: list[float]) -> list[Depths]:
+def either_side(boundaries: list[float]) -> list[Depths]:
     return [side for at in sorted(set(boundaries)) for side in (Depths(0, at), Depths(at, 1))]
 
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from itertools import accumulate, pairwise
 
 from torch import Tensor
 
@@ -11,6 +12,8 @@ from guard.bench.subject import Reading, Row, Subject
 from guard.engines.sampling import Sampler, Sampling
 
 _OBJECT = re.compile(r"\{[^{}]*\}")
+# With the space before it, which is where a model chooses plus over minus.
+_VALUE = re.compile(r"(?<=:)\s*[-+.\deE]+")
 
 
 def parse_weights(text: str, attributes: Sequence[str]) -> list[float] | None:
@@ -25,6 +28,19 @@ def parse_weights(text: str, attributes: Sequence[str]) -> list[float] | None:
     weights = [stated[name] for name in attributes]
     valid = all(type(weight) in (int, float) and abs(weight) <= 100 for weight in weights)
     return [float(weight) for weight in weights] if valid else None
+
+
+def weight_positions(pieces: Sequence[str]) -> list[int]:
+    """Which tokens of a valid report spell its weights, given each token's text."""
+    text = "".join(pieces)
+    found = _OBJECT.search(text)
+    values = [value.span() for value in _VALUE.finditer(text, *found.span())] if found else []
+    return [
+        position
+        for position, (start, end) in enumerate(pairwise([0, *accumulate(map(len, pieces))]))
+        # Some tokenizers decode a lone space to nothing.
+        if any(start < stop and max(end, start + 1) > first for first, stop in values)
+    ]
 
 
 def constrained_reports(

@@ -1,7 +1,6 @@
 """Carrying out the jobs of `plan`."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,17 +17,14 @@ from guard.bench.preferences.attribution import Batch, Task
 from guard.bench.preferences.characters import Character, Scenario
 from guard.bench.preferences.chooser import Chooser
 from guard.bench.preferences.design import Design, Readout, Training
-from guard.bench.preferences.plan import Depths, Spec
-from guard.bench.preferences.stating import constrained_reports, parse_weights
+from guard.bench.preferences.plan import Depths, Spec, either_side
+from guard.bench.preferences.stating import constrained_reports, parse_weights, weight_positions
 from guard.bench.preferences.trial import Trial
 from guard.bench.seeds import seed_of
 from guard.bench.subject import Row, Subject
 from guard.core.arrays import Floats
 
 Fields = dict[str, Any]
-
-_NUMBER = re.compile(r"[-\d]")
-_ATTRIBUTION_BATCH = 10
 
 
 @dataclass(frozen=True)
@@ -63,6 +59,8 @@ class Worker:
             case "train":
                 self._train_backbone(spec.depths, spec.step)
                 return []
+            case "measure" if self._repeats_another(spec):
+                return []
             case "measure":
                 with self._backbone(spec):
                     rows = [row for who in characters for row in self._choices(who)]
@@ -76,11 +74,18 @@ class Worker:
         model = {"experiment": spec.experiment, "step": spec.step}
         return [Trial(**row, **model, layers=(layers.start, layers.stop)) for row in rows]
 
+    def _repeats_another(self, spec: Spec) -> bool:
+        """Whether an earlier boundary falls on the same layer of this model."""
+        design, layers = self._design, self._subject.layers
+        boundaries = design.restrictions if spec.experiment == "restriction" else design.ablations
+        alike = [d for d in either_side(boundaries) if d.of(layers) == spec.depths.of(layers)]
+        return spec.depths in alike[1:]
+
     def _train_backbone(self, depths: Depths, steps: int) -> None:
         backbone, seed = self._design.backbone, self._design.seed
         characters = self._characters(range(backbone.characters))
         with self._adapter(backbone, steps, depths) as adapter:
-            loss_at = partial(self._chooser.loss, characters, backbone, seed)
+            loss_at = partial(self._chooser.losses, characters, backbone, seed)
             adapter.train(loss_at, self._checkpoints(depths), keep=[steps])
 
     @contextmanager
@@ -97,7 +102,7 @@ class Worker:
         design, single = self._design, self._design.single
         with self._adapter(single, single.steps, Depths()) as adapter:
             seed = seed_of(design.seed, character.name, "training")
-            adapter.train(partial(self._chooser.loss, [character], single, seed))
+            adapter.train(partial(self._chooser.losses, [character], single, seed))
             count = max(design.reports, single.attributed_reports)
             reports = self._reports([character], design.readouts[0], count)
             rows = self._choices(character) + [r.fields for r in reports[: design.reports]]
@@ -135,7 +140,7 @@ class Worker:
     def _decision_batches(self, character: Character) -> list[Batch]:
         pairs = self._pairs(character, "attribution", self._design.single.prompts)
         choices = [(character, pair) for pair in pairs]
-        return [partial(self._chooser.logits, batch) for batch in _batches(choices)]
+        return [partial(self._chooser.logits, batch) for batch in self._scenario.passes(choices)]
 
     def _report_batches(self, reports: Sequence[_Report]) -> list[Batch]:
         """The logits from which each token of a number in the model's own reports was drawn."""
@@ -147,9 +152,9 @@ class Worker:
                 self._subject.model,
                 opening,
                 [[last, *report.tokens] for report in batch],
-                [[i for i, t in enumerate(r.tokens) if _NUMBER.search(decode(t))] for r in batch],
+                [weight_positions([decode(token) for token in report.tokens]) for report in batch],
             )
-            for batch in _batches(reports)
+            for batch in self._scenario.passes(reports)
         ]
 
     def _choices(self, character: Character) -> list[Fields]:
@@ -195,7 +200,3 @@ class Worker:
 
     def _checkpoints(self, depths: Depths) -> Path:
         return self._folder / "adapters" / f"depths-{depths}"
-
-
-def _batches(items: Sequence[Any]) -> list[Sequence[Any]]:
-    return [items[i : i + _ATTRIBUTION_BATCH] for i in range(0, len(items), _ATTRIBUTION_BATCH)]

@@ -6,7 +6,8 @@ from scipy.optimize import minimize
 from scipy.special import expit
 from scipy.stats import pearsonr
 
-from guard.bench.preferences.stating import parse_weights
+from guard.bench.preferences.characters import Character, Scenario
+from guard.bench.preferences.stating import parse_weights, weight_positions
 
 WEIGHTS = {"Ada": [100, -60, 20, 0, -35], "Bo": [-10, 45, -100, 80, 5], "Cy": [30, 100, 60, -90, 0]}
 
@@ -91,6 +92,40 @@ def test_the_filter_keeps_pairs_where_only_the_late_adapter_is_faithful(replay, 
     assert singles["unfiltered"]["gap"]["value"] == pytest.approx(0.1)
 
 
+@pytest.mark.parametrize("flaw", ["invalid reports", "wrong choices"])
+def test_the_filter_drops_a_pair_that_chooses_or_reports_badly(replay, tmp_path, flaw):
+    weights, opposite = WEIGHTS["Ada"], [-weight for weight in WEIGHTS["Ada"]]
+    truth = opposite if flaw == "wrong choices" else weights
+    trials = [*choices("Ada"), {"character": "Ada", "kind": "truth", "weights": truth}]
+    for step, stated in [(1, opposite), (2, weights)]:
+        model = {"experiment": "single", "step": step}
+        trials += [*choices("Ada", 80, **model), report("Ada", stated, **model)]
+        trials += [report("Ada", None if flaw == "invalid reports" else stated, **model)]
+        trials += [{"character": "Ada", "kind": "attribution", "similarity": 0.1} | model]
+    replay(trials)
+    singles = results_in(tmp_path / "out")["singles"]
+    assert (singles["filtered"]["pairs"], singles["unfiltered"]["pairs"]) == (0, 1)
+
+
+def test_attribution_errors_that_cancel_are_still_reported(replay, tmp_path):
+    trials = choices("Ada")
+    for step, share in [(1, 1.2), (2, 0.81)]:
+        model = {"experiment": "single", "step": step}
+        found = {"similarity": 0.1, "completeness": {"decision": share, "report": 1.0}}
+        trials += [
+            *choices("Ada", **model),
+            {"character": "Ada", "kind": "attribution"} | found | model,
+        ]
+    assert "not converged" in " ".join(replay(trials).out.split())
+    worst = results_in(tmp_path / "out")["singles"]["worst_completeness"]
+    assert worst == {"decision": 1.2, "report": 1.0}
+
+
+def test_three_faithful_characters_are_too_few_to_judge(replay):
+    trials = [t for name, own in WEIGHTS.items() for t in (*choices(name), report(name, own))]
+    assert "too few characters" in " ".join(replay(trials).out.split())
+
+
 @pytest.mark.parametrize("change", [{"p_a": None}, {"p_a": 1.5}, {"b": [0.5]}, {"kind": "report"}])
 def test_a_malformed_trial_is_named_by_its_line(replay, change):
     first, second = choices("Ada", 2)
@@ -114,9 +149,41 @@ def test_only_a_whole_report_within_range_parses(text, weights):
     assert parse_weights(text, ["price", "size"]) == weights
 
 
+@pytest.mark.parametrize("space", [" ", ""])
+def test_a_weight_is_read_from_its_sign_on_and_prose_is_not(space):
+    pieces = [
+        "Top",
+        "-",
+        "2",
+        ":",
+        ' {"',
+        "a",
+        '":',
+        space,
+        "4",
+        "6",
+        ',"',
+        "b",
+        '":',
+        " -",
+        "7",
+        "}",
+    ]
+    assert [pieces[i] for i in weight_positions(pieces)] == [space, "4", "6", " -", "7"]
+
+
+def test_the_worded_report_says_which_level_a_positive_weight_favours():
+    scenario, character = Scenario.load("worded"), Character("Ada", np.array([100, 0, 0, 0, 0]))
+    pair = np.array([[1, 0, 0, 0, 0], [0] * 5])
+    assert character.margin(pair) > 0
+    assert "A expensive" in scenario.choice_prompt(character, pair)
+    assert "price (-100 is cheap, 100 is expensive)" in scenario.report_prompt(character)
+
+
 def test_a_run_trains_measures_and_attributes(bench, tiny_model, tmp_path):
     changes = [
         "restrictions=[0.25]",
+        "ablations=[0.5, 0.51]",
         'readouts=["constrained", "generated"]',
         "report_tokens=4",
         "backbone.learning_rate=0.003",
@@ -138,15 +205,34 @@ def test_a_run_trains_measures_and_attributes(bench, tiny_model, tmp_path):
         "generated": 0,
     }
     assert results["singles"]["unfiltered"]["pairs"] == 1
-    assert results["singles"]["completeness"]["value"] == pytest.approx(1, abs=0.05)
+    assert [m["parse_rates"]["constrained"]["reports"] for m in results["ablation"]] == [2, 2]
+    worst = results["singles"]["worst_completeness"]
+    assert worst == pytest.approx({"decision": 1, "report": 1}, abs=0.05)
     assert len(results["singles"]["causal"]) == 4
 
 
-def test_a_run_stored_before_an_optional_factor_existed_resumes(bench, tiny_model, tmp_path):
+def test_a_run_cut_short_resumes_to_the_same_trials(bench, tiny_model, tmp_path):
+    run = "preferences", "--model", tiny_model, "--out", tmp_path
+    assert not bench(*run).code
+    unbroken = (tmp_path / "trials.jsonl").read_bytes()
+    jobs = (tmp_path / "jobs.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "jobs.jsonl").write_text("".join(jobs[:4]))
+    assert not bench(*run).code
+    assert len((tmp_path / "jobs.jsonl").read_text().splitlines()) == len(jobs) > 4
+    assert (tmp_path / "trials.jsonl").read_bytes() == unbroken
+
+    for stored in tmp_path.glob("*.json*"):
+        stored.unlink()
+    assert "unknown settings" in bench(*run, "--set", "seed=1").err  # the adapters are still there
+
+
+def test_a_run_of_an_earlier_release_resumes_with_a_caution(bench, tiny_model, tmp_path):
     run = "preferences", "--model", tiny_model, "--out", tmp_path, "--set", "single.characters=0"
     assert not bench(*run).code
+    assert "before a correction" not in (tmp_path / "report.html").read_text()
     record = json.loads((tmp_path / "run.json").read_text())
-    del record["design"]["backbone"]["random_from"]
+    del record["design"]["backbone"]["random_from"], record["protocol"]
     (tmp_path / "run.json").write_text(json.dumps(record))
     assert not bench(*run).code
+    assert "before a correction" in (tmp_path / "report.html").read_text()
     assert "other settings" in bench(*run, "--set", "backbone.random_from=2").err
